@@ -1,0 +1,35 @@
+PYTHON ?= python3
+ARGS ?=
+
+.PHONY: train test test-intel lint
+
+train: .venv/.core
+	.venv/bin/python train.py $(ARGS)
+
+test: .venv/.dev
+	.venv/bin/python -m pytest -n 2 $(ARGS)
+
+lint: .venv/.dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+# IPEX needs torch 2.8, so it has an environment of its own.
+test-intel: .venv-intel/.ready
+	.venv-intel/bin/python -c "import intel_extension_for_pytorch"
+	.venv-intel/bin/python -m pytest -m "ipex or ccl or xpu" tests/backends $(ARGS)
+
+.venv/.core: pyproject.toml constraints.txt
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@ .venv/.core
+
+.venv-intel/.ready: pyproject.toml constraints-intel.txt
+	test -x .venv-intel/bin/pip || $(PYTHON) -m venv .venv-intel
+	.venv-intel/bin/pip install --quiet -c constraints-intel.txt -e '.[ipex,test]'
+	touch $@

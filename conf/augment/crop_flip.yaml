@@ -1,0 +1,3 @@
+_target_: ddp_suite.data.CropFlip
+padding: 4
+flip: true

@@ -1,0 +1,5 @@
+defaults:
+  - crop_flip
+  - _self_
+
+cutmix: 1.0

@@ -1,0 +1,5 @@
+defaults:
+  - crop_flip
+  - _self_
+
+mixup: 0.2

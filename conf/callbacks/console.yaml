@@ -1,0 +1,2 @@
+console:
+  _target_: ddp_suite.callbacks.Console

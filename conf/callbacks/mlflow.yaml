@@ -1,0 +1,2 @@
+mlflow:
+  _target_: ddp_suite.callbacks.MLflow

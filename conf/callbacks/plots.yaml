@@ -1,0 +1,2 @@
+plots:
+  _target_: ddp_suite.callbacks.Plots

@@ -1,0 +1,2 @@
+tensorboard:
+  _target_: ddp_suite.callbacks.TensorBoard

@@ -1,0 +1,107 @@
+# Keys that all options of a group share are here; each option's own are in its file.
+# docs/configuration.md explains every key.
+defaults:
+  - _self_
+  - backend: auto
+  - sync: ddp
+  - model: small_cnn
+  - augment: none
+  - dataset: digits
+  - loss: cross_entropy
+  - optimizer: sgd
+  - scheduler: cosine
+  - callbacks/checkpoints
+  - callbacks/console
+  - callbacks/plots
+  - callbacks/mlflow
+  - callbacks: null
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+resume: null
+weights: null
+
+trainer:
+  epochs: 20
+  max_steps: null
+  batch_size: 128
+  batch_size_per_rank: null
+  micro_batch_size: null
+  eval_batch_size: null
+  clip_grad_norm: null
+  time_limit: null
+  checkpoint_every_steps: null
+  checkpoint_every_minutes: 10
+  eval_every_epochs: 1
+  eval_at_start: false
+  eval_split: val
+  log_every_steps: 50
+
+backend:
+  nproc: auto
+  precision: auto
+  ipex: auto
+  threads: auto
+  timeout: 600
+  init_method: env://
+  deterministic: false
+  compile: false
+  sync_batchnorm: false
+  channels_last: true
+  cpu_tuning: true
+
+dataset:
+  root: data
+  val_fraction: 0.1
+  split_seed: 0
+  max_images: null
+  image_size: null
+  channels: null
+  mean: null
+  std: null
+  decode_size: null
+  skip_broken: false
+
+loader:
+  workers: auto
+  cache: auto
+  cache_dir: null
+
+augment:
+  transforms: []
+  mixup: 0.0
+  cutmix: 0.0
+
+optimizer:
+  decay_norms_and_biases: true
+  lr_reference_batch: null
+
+scheduler:
+  interval: step
+  warmup_epochs: 0
+  warmup: linear
+  warmup_start_factor: 0.01
+
+mlflow:
+  enabled: true
+  tracking_uri: null
+  experiment: ddp-suite
+  run_name: null
+  tags: {}
+  system_metrics: false
+  log_model: false
+  wait_seconds: 30
+
+sweep:
+  fail_fast: false
+  objective: val_accuracy
+
+hydra:
+  output_subdir: null
+  run:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${launch_token:}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d_%H-%M-%S}_${launch_token:}
+    subdir: ${hydra.job.num}

@@ -1,0 +1,4 @@
+defaults:
+  - override /augment: resized_crop
+
+_target_: ddp_suite.data.imagenet

@@ -1,0 +1,7 @@
+_target_: ddp_suite.models.resnet
+depth: 101
+stem: imagenet
+skip: true
+zero_init_residual: true
+pretrained: false
+freeze: false

@@ -1,0 +1,2 @@
+_target_: ddp_suite.models.resnet9
+width: 32

@@ -1,0 +1,7 @@
+_target_: ddp_suite.models.t2t_vit
+depth: 14
+width: 384
+heads: 6
+mlp_ratio: 3
+tokens: performer
+dropout: 0.0

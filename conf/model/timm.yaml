@@ -1,0 +1,4 @@
+_target_: ddp_suite.models.timm
+name: ???
+pretrained: false
+freeze: false

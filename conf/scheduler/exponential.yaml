@@ -1,0 +1,2 @@
+_target_: ddp_suite.training.exponential
+gamma: 0.9

@@ -1,0 +1,1 @@
+"""Data-parallel training of image classifiers. Importing this package does not import torch."""

@@ -1,0 +1,5 @@
+import sys
+
+from ddp_suite.cli import main
+
+sys.exit(main())

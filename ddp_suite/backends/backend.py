@@ -1,0 +1,141 @@
+"""A backend is a kind of device and a collectives library, with the settings that all of them share."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import ClassVar, Literal
+
+import torch
+import torch.distributed as dist
+from pydantic import PositiveFloat, PositiveInt
+
+from ddp_suite.backends.collectives import Collectives
+from ddp_suite.backends.cpu_tuning import keep_freed_memory
+from ddp_suite.backends.devices import Cpu, Gpu
+from ddp_suite.backends.intel import IPEX
+from ddp_suite.backends.runtime import Runtime
+from ddp_suite.errors import UserError
+from ddp_suite.launch.address import check_init_method
+from ddp_suite.launch.cores import cores_per_rank
+from ddp_suite.launch.meeting import Meeting
+from ddp_suite.launch.placement import Placement
+from ddp_suite.launch.team import Team
+
+Auto = Literal["auto"]
+
+
+@dataclass
+class Backend:
+    name: ClassVar[str]
+    hardware: ClassVar[Cpu] = Cpu()
+    prefers_ipex: ClassVar[bool] = False
+    starts_through_mpiexec: ClassVar[bool] = False
+
+    nproc: PositiveInt | Auto = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    ipex: bool | Auto = "auto"
+    threads: PositiveInt | Auto = "auto"
+    timeout: PositiveFloat = 600
+    init_method: str = "env://"
+    deterministic: bool = False
+    compile: bool = False
+    sync_batchnorm: bool = False
+    channels_last: bool = True
+    cpu_tuning: bool = True
+    reason: str | None = field(default=None, init=False)
+    """Why `auto` chose this backend."""
+
+    def __post_init__(self) -> None:
+        check_init_method(self.init_method)
+        if self.sync_batchnorm and not isinstance(self.hardware, Gpu):
+            raise UserError("backend.sync_batchnorm needs GPUs: torch has no SyncBatchNorm for the CPU.")
+        if self.ipex is True and self.precision == "fp16":
+            raise UserError("IPEX does not train in fp16. Use backend.precision=bf16 or backend.ipex=false.")
+
+    def problems(self) -> list[str]:
+        """What is missing on this host, each with its remedy."""
+        found = [self.hardware.problem(), self.library_problem(), self.ipex is True and IPEX.problem()]
+        return [problem for problem in found if problem]
+
+    def library_problem(self) -> str | None:
+        return None
+
+    def load_library(self, placement: Placement) -> str:
+        """Get the collectives library ready, and return torch's name for it."""
+        return "gloo"
+
+    def local_ranks(self) -> int:
+        """How many ranks to start when no launcher did."""
+        count = self.hardware.default_ranks() if self.nproc == "auto" else self.nproc
+        self.hardware.check_ranks(Placement(world_size=count, local_size=count))
+        return count
+
+    def collectives_for(self, placement: Placement, library: str) -> tuple[Collectives, str]:
+        return Collectives(), library
+
+    @contextmanager
+    def start(self, placement: Placement, meeting: Meeting | None) -> Iterator[Runtime]:
+        """`meeting` is None in a serial run."""
+        ipex = self._uses_ipex()
+        if ipex:
+            IPEX.load()  # Before any device call, and before the oneCCL bindings.
+        torch.use_deterministic_algorithms(self.deterministic, warn_only=True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        device = self.hardware.select(placement, self.deterministic)  # Before the group exists.
+        runtime = Runtime(Team(placement), self.hardware, device, ipex=ipex)
+        self._choose_numerics(runtime)
+        if meeting:
+            self._join(runtime, meeting)
+        runtime.cores = cores_per_rank(runtime.team)
+        torch.set_num_threads(self._thread_count(runtime))
+        yield runtime
+        # Not on failure: a group with a dead member can hang here.
+        if meeting:
+            runtime.team.gather(None)
+            dist.destroy_process_group()
+
+    def _join(self, runtime: Runtime, meeting: Meeting) -> None:
+        placement, timeout = meeting.placement, timedelta(seconds=self.timeout)
+        library = self.load_library(placement)
+        runtime.collectives, runtime.collectives_name = self.collectives_for(placement, library)
+        dist.init_process_group(
+            library,
+            store=meeting.new_store(),
+            rank=placement.rank,
+            world_size=placement.world_size,
+            timeout=timeout,
+            device_id=runtime.device if library in ("nccl", "xccl") else None,
+        )
+        group = dist.group.WORLD if library == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
+        runtime.team = Team(placement, group)
+        precisions = set(runtime.team.gather(runtime.precision))
+        if len(precisions) > 1:
+            raise UserError(f"The hosts would train in {sorted(precisions)}. Set backend.precision.")
+
+    def _uses_ipex(self) -> bool:
+        if self.ipex == "auto":
+            return self.prefers_ipex and self.precision != "fp16" and IPEX.problem() is None
+        return self.ipex
+
+    def _choose_numerics(self, runtime: Runtime) -> None:
+        runtime.precision = self.precision
+        if self.precision == "auto":
+            runtime.precision = "bf16" if self.hardware.has_native_bf16(runtime.device) else "fp32"
+        if self.precision == "fp16" and not self.hardware.can_scale_loss(runtime.device):
+            raise UserError("This GPU has no float64, which fp16 loss scaling needs. Use bf16 or fp32.")
+        runtime.channels_last = self.channels_last
+        runtime.compile, runtime.sync_batchnorm = self.compile, self.sync_batchnorm
+        if self.cpu_tuning and not runtime.is_accelerator:
+            keep_freed_memory()
+            runtime.matmul_convolutions = runtime.channels_last and not (runtime.ipex or self.compile)
+
+    def _thread_count(self, runtime: Runtime) -> int:
+        if self.threads != "auto":
+            return self.threads
+        exported = os.environ.get("OMP_NUM_THREADS", "")
+        is_torchruns_default = exported == "1" and runtime.team.placement.launcher == "torchrun"
+        if exported.isdigit() and int(exported) > 0 and not is_torchruns_default:
+            return int(exported)
+        return runtime.cores

@@ -1,0 +1,77 @@
+"""CPU speed-ups that leave the maths and the state dict alone. `backend.cpu_tuning=false` turns them off."""
+
+import ctypes
+import platform
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the kernel, so each step would fault its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+class MatmulConv2d(nn.Conv2d):
+    """Computes as one matrix product where oneDNN's convolution is slow.
+
+    That is for 1x1 kernels, and for 3x3 kernels on maps of at most 2x2, where most taps see only padding.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        count, _, height, width = input.shape
+        pixels = input.permute(0, 2, 3, 1)
+        down, across = self.stride
+        if self.kernel_size == (1, 1):
+            pixels = pixels if self.stride == (1, 1) else pixels[:, ::down, ::across]
+            return functional.linear(pixels, self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
+        if height > 2 or width > 2:
+            return super().forward(input)
+        rows, columns = range(0, height, down), range(0, width, across)
+        windows = [(1 - row, 1 - column) for row in rows for column in columns]
+        matrix = _KernelWindows.apply(self.weight, windows, height, width)
+        output = functional.linear(pixels.flatten(1), matrix)
+        output = output.view(count, len(rows), len(columns), self.out_channels)
+        return (output if self.bias is None else output + self.bias.to(output.dtype)).permute(0, 3, 1, 2)
+
+
+class _KernelWindows(torch.autograd.Function):
+    """The taps that each output pixel applies to the whole input, as the rows of a matrix.
+
+    Autograd's own slicing would fill one kernel-sized gradient per window.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any, weight: Tensor, windows: list[tuple[int, int]], height: int, width: int
+    ) -> Tensor:
+        context.windows, context.size, context.shape = windows, (height, width), weight.shape
+        taps = weight.permute(0, 2, 3, 1)
+        parts = [taps[:, top : top + height, left : left + width] for top, left in windows]
+        return torch.stack(parts).flatten(2).flatten(0, 1)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        (height, width), (outputs, inputs, _, _) = context.size, context.shape
+        taps = gradient.new_zeros(outputs, 3, 3, inputs)
+        parts = gradient.reshape(-1, outputs, height, width, inputs)
+        for (top, left), part in zip(context.windows, parts, strict=True):
+            taps[:, top : top + height, left : left + width] += part
+        return taps.permute(0, 3, 1, 2), None, None, None
+
+
+def use_matmul_convolutions(model: nn.Module, enabled: bool) -> None:
+    for module in model.modules():
+        if (
+            type(module) in (nn.Conv2d, MatmulConv2d)
+            and (module.kernel_size, module.padding) in (((1, 1), (0, 0)), ((3, 3), (1, 1)))
+            and (module.groups, module.dilation, module.padding_mode) == (1, (1, 1), "zeros")
+        ):
+            module.__class__ = MatmulConv2d if enabled else nn.Conv2d

@@ -1,0 +1,128 @@
+"""What differs between kinds of device. All calls into torch.cuda and torch.xpu are here."""
+
+import os
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ddp_suite.errors import UserError
+from ddp_suite.launch import cores
+from ddp_suite.launch.placement import OWN, Placement
+from ddp_suite.launch.sharing import current_share
+from ddp_suite.runs.environment import processor_name
+
+
+class Cpu:
+    def problem(self) -> str | None:
+        return None
+
+    def default_ranks(self) -> int:
+        return max(cores.socket_count(), min(2, cores.core_count()))
+
+    def check_ranks(self, placement: Placement) -> None:
+        """CPU ranks may outnumber cores."""
+
+    def select(self, placement: Placement, deterministic: bool) -> torch.device:
+        return torch.device("cpu")
+
+    def name(self, device: torch.device) -> str:
+        return processor_name()
+
+    def has_native_bf16(self, device: torch.device) -> bool:
+        cpuinfo = Path("/proc/cpuinfo")
+        flags = set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
+        return bool(flags & {"avx512_bf16", "amx_bf16", "bf16"})
+
+    def can_scale_loss(self, device: torch.device) -> bool:
+        return True
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed costs more than a small step.
+
+    def peak_memory(self, device: torch.device) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class Gpu(Cpu):
+    type: str
+    maker: str
+    visibility_variables: tuple[str, ...]
+    install: str
+
+    @property
+    def module(self) -> Any:
+        return getattr(torch, self.type)
+
+    def problem(self) -> str | None:
+        if self.module.is_available():
+            return None
+        if getattr(torch.version, self.type, None) is None:
+            return f"torch {torch.__version__} has no {self.maker} GPU support. {self.install}"
+        return f"No {self.maker} GPU is visible. Check the driver and {self.visibility_variables[0]}."
+
+    def _own_indices(self) -> range:
+        position, jobs = current_share()
+        each = self.module.device_count() // jobs
+        if not each:
+            raise UserError(f"{jobs} jobs side by side need {jobs} GPUs. Lower hydra.launcher.n_jobs.")
+        return range(position * each, (position + 1) * each)
+
+    def default_ranks(self) -> int:
+        return len(self._own_indices())
+
+    def check_ranks(self, placement: Placement) -> None:
+        count = len(self._own_indices())
+        # A launcher may show each rank its own device only.
+        is_masked = placement.launcher != OWN and any(map(os.environ.get, self.visibility_variables))
+        if placement.local_size > count and not (count == 1 and is_masked):
+            raise UserError(
+                f"{placement.local_size} ranks on this host need a GPU each, but it has {count}. "
+                "Lower backend.nproc, or the launcher's ranks per host."
+            )
+
+    def select(self, placement: Placement, deterministic: bool) -> torch.device:
+        self.check_ranks(placement)
+        indices = self._own_indices()
+        index = indices[placement.local_rank % len(indices)]
+        self.module.set_device(index)
+        return torch.device(self.type, index)
+
+    def name(self, device: torch.device) -> str:
+        return str(self.module.get_device_name(device))
+
+    def has_native_bf16(self, device: torch.device) -> bool:
+        return bool(self.module.is_bf16_supported(including_emulation=False))
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        self.module.manual_seed(seed)
+
+    def peak_memory(self, device: torch.device) -> int:
+        return int(self.module.max_memory_allocated(device))
+
+
+class Cuda(Gpu):
+    type = "cuda"
+    maker = "NVIDIA"
+    visibility_variables = ("CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS")
+    install = "Install a CUDA build: `pip install --force-reinstall torch torchvision`."
+
+    def select(self, placement: Placement, deterministic: bool) -> torch.device:
+        if deterministic:  # cuBLAS reads this when it starts.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.backends.cudnn.benchmark = not deterministic
+        torch.backends.cuda.matmul.allow_tf32 = True
+        return super().select(placement, deterministic)
+
+
+class Xpu(Gpu):
+    type = "xpu"
+    maker = "Intel"
+    visibility_variables = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
+    install = "Run `pip install torch torchvision --index-url https://download.pytorch.org/whl/xpu`."
+
+    def can_scale_loss(self, device: torch.device) -> bool:
+        return bool(self.module.get_device_properties(device).has_fp64)  # GradScaler uses float64.

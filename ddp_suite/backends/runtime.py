@@ -1,0 +1,121 @@
+"""What one rank really runs on, once its backend has started."""
+
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ddp_suite.backends.collectives import Collectives
+from ddp_suite.backends.cpu_tuning import use_matmul_convolutions
+from ddp_suite.backends.devices import Cpu
+from ddp_suite.backends.intel import IPEX
+from ddp_suite.launch.team import Team
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class Runtime:
+    """The default is one CPU process in fp32."""
+
+    team: Team = field(default_factory=Team)
+    hardware: Cpu = field(default_factory=Cpu)
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    collectives: Collectives = field(default_factory=Collectives)
+    collectives_name: str = "none"
+    cores: int = 1
+    precision: str = "fp32"
+    channels_last: bool = False
+    matmul_convolutions: bool = False
+    ipex: bool = False
+    compile: bool = False
+    sync_batchnorm: bool = False
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.device.type != "cpu"
+
+    @property
+    def memory_format(self) -> torch.memory_format:
+        return torch.channels_last if self.channels_last else torch.contiguous_format
+
+    @property
+    def wants_fused_optimizer(self) -> bool:
+        # IPEX fuses the step itself. Fused SGD leaves its momentum unset if a first step is skipped.
+        return not self.ipex and self.precision != "fp16"
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "device": self.device.type,
+            "device_name": self.hardware.name(self.device),
+            "collectives": self.collectives_name,
+            "precision": self.precision,
+            "ipex": self.ipex,
+            "threads": torch.get_num_threads(),
+            "channels_last": self.channels_last,
+            "launcher": self.team.placement.launcher,
+        }
+
+    def seed(self, seed: int) -> None:
+        self.hardware.seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+
+    def logits(self, model: nn.Module, images: Tensor) -> Tensor:
+        """A forward pass in this runtime's layout and precision. The result is float32."""
+        images = images.contiguous(memory_format=self.memory_format)
+        if self.precision == "fp32":
+            return cast(Tensor, model(images))
+        with torch.autocast(self.device.type, _DTYPES[self.precision]):
+            return cast(Tensor, model(images)).float()
+
+    def loss_scaler(self) -> torch.GradScaler:
+        return torch.GradScaler(self.device.type, enabled=self.precision == "fp16")
+
+    def place(self, model: nn.Module) -> nn.Module:
+        model.to(self.device)
+        for module in model.modules():
+            if isinstance(module, nn.Conv2d):  # Other 4-d parameters may be viewed, so they stay as they are.
+                module.to(memory_format=self.memory_format)  # type: ignore[call-overload]
+        use_matmul_convolutions(model, self.matmul_convolutions)
+        return model
+
+    def for_training(self, model: nn.Module) -> nn.Module:
+        if self.sync_batchnorm and self.team.size > 1:
+            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        return model.train()
+
+    def optimize(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer
+    ) -> tuple[nn.Module, torch.optim.Optimizer]:
+        """Call this after weights and optimizer state are loaded, and before DDP or a scheduler is made.
+
+        IPEX keeps hidden master weights that no later broadcast reaches, and replaces `optimizer.step`.
+        """
+        if not self.ipex:
+            return model, optimizer
+        # Prepacked weights would put optimizer state in a layout that only IPEX can read.
+        model, optimizer = IPEX.load().optimize(
+            model, optimizer=optimizer, dtype=_DTYPES[self.precision], inplace=True, weights_prepack=False
+        )
+        return model, optimizer
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Give every rank rank 0's values, in place."""
+        if self.team.size == 1:
+            return
+        by_type: dict[torch.dtype, list[Tensor]] = {}
+        for tensor in tensors:
+            by_type.setdefault(tensor.dtype, []).append(tensor.detach())
+        for group in by_type.values():
+            flat = torch.cat([tensor.flatten() for tensor in group])
+            self.collectives.broadcast(flat.view(torch.uint8))
+            for tensor, part in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
+                tensor.copy_(part.view(tensor.shape))
+
+    def peak_memory_mib(self) -> float:
+        return self.hardware.peak_memory(self.device) / 2**20

@@ -1,0 +1,102 @@
+"""Callbacks that judge epochs by a metric. The test set is never among the choices."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from ddp_suite.data.dataset import Dataset
+from ddp_suite.errors import UserError
+from ddp_suite.runs.folder import Record
+from ddp_suite.training import Callback, Trainer
+from ddp_suite.training.checkpoint import load_checkpoint
+
+log = logging.getLogger(__name__)
+Monitor = Literal["val_accuracy", "val_loss", "val_top5_accuracy", "train_accuracy", "train_loss"]
+
+
+def _merit(record: Record, monitor: str) -> float | None:
+    """Higher is better. None unless this record is of a trained epoch that has the metric."""
+    value = record["metrics"].get(monitor) if record["kind"] == "epoch" and record["epoch"] else None
+    return value if value is None or "accuracy" in monitor else -value
+
+
+def _is_measured(monitor: str, dataset: Dataset) -> bool:
+    if "top5" in monitor and len(dataset.classes) <= 5:
+        raise UserError(f"{monitor} is measured only with more than 5 classes. Monitor val_accuracy.")
+    return monitor.startswith("train") or "val" in dataset.splits
+
+
+@dataclass
+class Checkpoints(Callback):
+    """Writes `best.pt`. A tie goes to the lower validation loss. With nothing to go by, best is last."""
+
+    monitor: Monitor = "val_accuracy"
+    not_before_epoch: NonNegativeInt = 0
+    keep_every_epochs: PositiveInt | None = None
+
+    def check(self, dataset: Dataset) -> None:
+        _is_measured(self.monitor, dataset)
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._best: tuple[float, float] | None = None
+        # The file, not the resumed state, says what is best: it may be newer than last.pt.
+        path = trainer.run.folder.checkpoint("best")
+        if trainer.run.resumed_state and path.exists():
+            try:
+                self._best = self._rank(load_checkpoint(path).get("record"))
+            except UserError as error:
+                log.warning("%s The best is chosen anew from here on.", error)
+
+    def _rank(self, record: Record | None) -> tuple[float, float] | None:
+        if not record or record["epoch"] < self.not_before_epoch:
+            return None
+        merit = _merit(record, self.monitor)
+        return None if merit is None else (merit, _merit(record, "val_loss") or 0)
+
+    def on_record(self, trainer: Trainer, record: Record) -> None:
+        rank = self._rank(record)
+        if rank and (self._best is None or rank > self._best):
+            self._best = rank
+            trainer.save_weights("best", record=record)
+        if self.keep_every_epochs and record.get("whole") and record["epoch"] % self.keep_every_epochs == 0:
+            trainer.save_weights(f"epoch_{record['epoch']:04d}", record=record)
+
+    def on_training_end(self, trainer: Trainer) -> None:
+        if self._best is None:
+            trainer.save_weights("best")
+
+
+@dataclass
+class EarlyStopping(Callback):
+    """Ends the run after `patience` evaluations in a row that gain no more than `min_delta`."""
+
+    monitor: Monitor = "val_loss"
+    patience: PositiveInt = 5
+    min_delta: NonNegativeFloat = 0.0
+
+    def __post_init__(self) -> None:
+        self._best, self._waited = -math.inf, 0
+
+    def check(self, dataset: Dataset) -> None:
+        if not _is_measured(self.monitor, dataset):
+            raise UserError(f"Early stopping on {self.monitor} needs a val split. Set dataset.val_fraction.")
+
+    def on_record(self, trainer: Trainer, record: Record) -> None:
+        if (merit := _merit(record, self.monitor)) is None or not record["whole"]:
+            return
+        if merit > self._best + self.min_delta:
+            self._best, self._waited = merit, 0
+        else:
+            self._waited += 1
+        if self._waited >= self.patience:
+            log.info("Stopping early: %s has not improved in %d evaluations.", self.monitor, self._waited)
+            trainer.request_stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best, "waited": self._waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best, self._waited = state["best"], state["waited"]

@@ -1,0 +1,29 @@
+"""From files to batches: sources, splits, sample order, augmentation, the loader and its cache."""
+
+from ddp_suite.data.augment import Augment, CropFlip, ResizedCrop, ResizeFlip
+from ddp_suite.data.images import ArrayImages, FileImages, Source
+from ddp_suite.data.preprocessing import Preprocessing
+from ddp_suite.data.sources.cifar import cifar10, cifar100
+from ddp_suite.data.sources.digits import digits
+from ddp_suite.data.sources.folder import folder
+from ddp_suite.data.sources.imagenet import imagenet, tiny_imagenet
+from ddp_suite.data.sources.mnist import fashion_mnist, mnist
+
+__all__ = [
+    "ArrayImages",
+    "Augment",
+    "CropFlip",
+    "FileImages",
+    "Preprocessing",
+    "ResizeFlip",
+    "ResizedCrop",
+    "Source",
+    "cifar10",
+    "cifar100",
+    "digits",
+    "fashion_mnist",
+    "folder",
+    "imagenet",
+    "mnist",
+    "tiny_imagenet",
+]

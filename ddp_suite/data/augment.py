@@ -1,0 +1,138 @@
+"""Augmentation of whole uint8 batches. Subclass `Augment` and override `geometry` to add a recipe."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from torch import Tensor
+from torch.nn import functional
+
+from ddp_suite.data.preprocessing import Pictures, Preprocessing
+from ddp_suite.data.randomness import Draws
+from ddp_suite.errors import UserError
+
+_Area = Annotated[float, Field(gt=0, le=1)]
+_CROP_ATTEMPTS = 10
+
+
+@dataclass
+class Augment:
+    """No geometry of its own. Every recipe can add torchvision transforms, mixup and CutMix."""
+
+    transforms: Sequence[Callable[[Tensor], Tensor]] = ()
+    mixup: NonNegativeFloat = 0.0
+    cutmix: NonNegativeFloat = 0.0
+
+    def geometry(self, pictures: Pictures, draws: Draws, preprocessing: Preprocessing) -> Tensor:
+        return preprocessing.fit(pictures)
+
+    def __call__(self, pictures: Pictures, draws: Draws, preprocessing: Preprocessing) -> Tensor:
+        stack = self.geometry(pictures, draws, preprocessing)
+        if not self.transforms:
+            return stack
+        with torch.random.fork_rng(devices=[]):
+            seeded = zip(stack, draws.generator_seeds(), strict=True)
+            return torch.stack([self._transform(picture, seed) for picture, seed in seeded])
+
+    def _transform(self, picture: Tensor, seed: int) -> Tensor:
+        torch.default_generator.manual_seed(seed)
+        image = picture.permute(2, 0, 1).clone()
+        for transform in self.transforms:
+            image = transform(image)
+        if (
+            not isinstance(image, Tensor)
+            or image.dtype != torch.uint8
+            or image.shape[1:] != picture.shape[:2]
+        ):
+            raise UserError(
+                "augment.transforms must turn a uint8 tensor into one of the same height and width. "
+                "Leave out resizing (dataset.image_size), conversion to float and Normalize."
+            )
+        return image.permute(1, 2, 0)
+
+
+@dataclass
+class ResizeFlip(Augment):
+    def geometry(self, pictures: Pictures, draws: Draws, preprocessing: Preprocessing) -> Tensor:
+        return _mirror(preprocessing.fit(pictures), draws.uniform(1)[:, 0] < 0.5)
+
+
+@dataclass
+class CropFlip(Augment):
+    """Pad with black, and crop back to size at a random place."""
+
+    padding: NonNegativeInt = 4
+    flip: bool = True
+
+    def geometry(self, pictures: Pictures, draws: Draws, preprocessing: Preprocessing) -> Tensor:
+        stack, size, numbers = preprocessing.fit(pictures), preprocessing.size, draws.uniform(3)
+        padded = functional.pad(stack, (0, 0, *[self.padding] * 4))
+        corners = _to_device((numbers[:, :2] * (2 * self.padding + 1)).astype(np.int64), stack)
+        windows = padded.unfold(1, size, 1).unfold(2, size, 1).permute(0, 1, 2, 4, 5, 3)
+        cropped = windows[torch.arange(len(stack), device=stack.device), corners[:, 0], corners[:, 1]]
+        return _mirror(cropped, numbers[:, 2] < 0.5) if self.flip else cropped
+
+
+@dataclass
+class ResizedCrop(Augment):
+    """A box of random area and shape, scaled to size, with the distribution of RandomResizedCrop."""
+
+    scale: tuple[_Area, _Area] = (0.08, 1.0)
+    ratio: tuple[PositiveFloat, PositiveFloat] = (3 / 4, 4 / 3)
+    flip: bool = True
+
+    def geometry(self, pictures: Pictures, draws: Draws, preprocessing: Preprocessing) -> Tensor:
+        size, numbers = preprocessing.size, draws.uniform(2 * _CROP_ATTEMPTS + 3)
+        shapes = np.array([picture.shape[:2] for picture in pictures])
+        boxes = self.boxes(shapes, numbers[:, 1:])
+        output = pictures[0].new_empty(len(pictures), size, size, pictures[0].shape[2])
+        # Boxes that only grow need no antialiasing, so one kernel can cut them all.
+        at_once = (shapes == size).all(axis=1) & (preprocessing.interpolation == "bilinear")
+        if len(chosen := np.flatnonzero(at_once)):
+            stack = pictures if isinstance(pictures, Tensor) else torch.stack([pictures[i] for i in chosen])
+            output[_to_device(chosen, stack)] = _sample_boxes(stack, boxes[chosen])
+        for index in np.flatnonzero(~at_once):
+            top, left, height, width = boxes[index]
+            box = pictures[index][top : top + height, left : left + width]
+            output[index] = preprocessing.resize(box, [size, size])
+        return _mirror(output, numbers[:, 0] < 0.5) if self.flip else output
+
+    def boxes(self, shapes: NDArray[np.int64], numbers: NDArray[np.float64]) -> NDArray[np.int64]:
+        """Top, left, height and width: the first attempt that fits, or else the centre."""
+        for_area, for_ratio, for_corner = np.split(numbers, [_CROP_ATTEMPTS, 2 * _CROP_ATTEMPTS], axis=1)
+        areas = shapes.prod(axis=1, keepdims=True) * np.interp(for_area, (0, 1), self.scale)
+        ratios = np.exp(np.interp(for_ratio, (0, 1), [math.log(ratio) for ratio in self.ratio]))
+        attempts = np.sqrt(np.stack([areas / ratios, areas * ratios], axis=2)).round()
+        fits = ((attempts >= 1) & (attempts <= shapes[:, None])).all(axis=2)
+        widest = (shapes[:, ::-1] * [1 / min(self.ratio), max(self.ratio)]).round().clip(min=1)
+        found = fits.any(axis=1, keepdims=True)
+        sides = np.where(
+            found, attempts[np.arange(len(shapes)), fits.argmax(axis=1)], widest.clip(max=shapes)
+        )
+        corners = np.where(found, for_corner * (shapes - sides + 1), (shapes - sides) / 2)
+        return np.hstack([corners, sides]).astype(np.int64)
+
+
+def _sample_boxes(stack: Tensor, boxes: NDArray[np.int64]) -> Tensor:
+    size = stack.shape[1]
+    corners, sides = boxes[:, :2, None], boxes[:, 2:, None]
+    pixels = corners + ((np.arange(size) + 0.5) * sides / size - 0.5).clip(0, sides - 1)
+    rows, columns = _to_device(((2 * pixels + 1) / size - 1).astype(np.float32), stack).unbind(1)
+    grid = torch.stack(torch.broadcast_tensors(columns[:, None, :], rows[:, :, None]), dim=3)
+    images = stack.permute(0, 3, 1, 2).float()
+    sampled = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    return sampled.round_().byte().permute(0, 2, 3, 1)
+
+
+def _mirror(stack: Tensor, chosen: NDArray[np.bool_]) -> Tensor:
+    indices = _to_device(np.flatnonzero(chosen), stack)
+    return stack.index_copy(0, indices, stack.index_select(0, indices).flip(2))
+
+
+def _to_device(array: NDArray[Any], like: Tensor) -> Tensor:
+    return torch.from_numpy(array).to(like.device, non_blocking=True)

@@ -1,0 +1,168 @@
+"""Files decoded once and memory-mapped, so that all ranks on a host share one copy.
+
+A cache holds exactly what decoding gives, so it never changes a result. An entry is a file of pixels and
+an index, which is removed first and written last: an interrupted build leaves no entry.
+"""
+
+import hashlib
+import logging
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import psutil
+import torch
+from filelock import FileLock
+from torch import Tensor
+from tqdm import tqdm
+
+from ddp_suite.data.decoding import BrokenImage, decode, open_image
+from ddp_suite.data.images import FileImages, Images
+from ddp_suite.data.preprocessing import Preprocessing
+from ddp_suite.data.randomness import Indices
+from ddp_suite.errors import UserError, some
+from ddp_suite.launch.cores import core_count
+from ddp_suite.runs.files import atomic_write, read_json, write_json
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+_FORMAT = 1  # Part of every entry's name, so an entry of another format is never opened.
+
+
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ddp-suite")
+
+
+class CachedImages(Images):
+    def __init__(self, files: FileImages, pixels: Path, shapes: list[list[int]]) -> None:
+        self.labels, self._files = files.labels, files
+        self._shapes = np.array(shapes)
+        self._offsets = np.concatenate([[0], self._shapes.prod(axis=1).cumsum()])
+        self._pixels = torch.from_numpy(np.memmap(pixels, np.uint8, "c", shape=int(self._offsets[-1])))
+
+    def read(self, samples: Indices, preprocessing: Preprocessing) -> list[Tensor]:
+        starts, ends, shapes = self._offsets[samples], self._offsets[samples + 1], self._shapes[samples]
+        spans = zip(starts.tolist(), ends.tolist(), shapes.tolist(), strict=True)
+        return [self._pixels[start:end].view(shape) for start, end, shape in spans]
+
+    def fingerprint(self) -> bytes:
+        return self._files.fingerprint()
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path
+    mode: bool | Literal["auto"] = "auto"
+    not_before: float = 0
+    """Older entries are built again."""
+
+    def decoded(self, files: FileImages, name: str, preprocessing: Preprocessing) -> Images:
+        """`name` identifies the entry, so that a change of files replaces it."""
+        if self.mode is False:
+            return files
+        try:
+            return self._open_or_build(files, name, preprocessing)
+        except OSError as error:
+            cause = f"Cannot keep a cache in {self.folder}: {error.strerror}. Set loader.cache_dir."
+            if self.mode is True:
+                raise UserError(cause) from error
+            log.warning("%s Reading the files directly.", cause)
+            return files
+
+    def without_broken(self, files: FileImages, name: str) -> FileImages:
+        """Found before training, so that every rank has the same list."""
+        stamp = files.stamp().hex()
+        try:
+            with self._entry(f"{name} broken") as index_file:
+                if not (index := self._fresh_index(index_file, stamp)):
+                    write_json(index_file, index := {"stamp": stamp, "broken": find_broken(files)})
+            broken = index["broken"]
+        except OSError:
+            broken = find_broken(files)
+        if not broken:
+            return files
+        log.warning("Skipping %d broken files: %s.", len(broken), some(map(files.path, broken), limit=20))
+        return files.select(np.setdiff1d(np.arange(len(files)), broken))
+
+    @contextmanager
+    def _entry(self, name: str) -> Iterator[Path]:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        stem = self.folder / hashlib.sha256(os.fsencode(f"{_FORMAT} {name}")).hexdigest()[:24]
+        with FileLock(stem.with_suffix(".lock")):
+            yield stem.with_suffix(".json")
+
+    def _fresh_index(self, file: Path, stamp: str) -> dict[str, Any]:
+        with suppress(UserError):
+            if (index := read_json(file)).get("stamp") == stamp and file.stat().st_mtime >= self.not_before:
+                return index
+        return {}
+
+    def _open_or_build(self, files: FileImages, name: str, preprocessing: Preprocessing) -> Images:
+        settings = preprocessing.channels, preprocessing.decode_size
+        stamp = files.stamp().hex()
+        with self._entry(f"{name} {settings}") as index_file:
+            pixels = index_file.with_suffix(".pixels")
+            index = self._fresh_index(index_file, stamp)
+            if index and pixels.exists() and pixels.stat().st_size == index["bytes"]:
+                return CachedImages(files, pixels, index["shapes"])
+            index_file.unlink(missing_ok=True)
+            pixels.unlink(missing_ok=True)
+            if not self._has_room(_estimate_bytes(files, *settings)):
+                return files
+            shapes = []
+            with atomic_write(pixels) as file:
+                for picture in _map_files(lambda path: decode(path, *settings), files, "Caching"):
+                    file.write(picture.data)
+                    shapes.append(list(picture.shape))
+            write_json(index_file, {"stamp": stamp, "bytes": pixels.stat().st_size, "shapes": shapes})
+            return CachedImages(files, pixels, shapes)
+
+    def _has_room(self, needed: int) -> bool:
+        free = shutil.disk_usage(self.folder).free
+        if self.mode is True and needed > free:
+            raise UserError(
+                f"The cache needs about {needed / 1e9:.1f} GB, and {self.folder} has {free / 1e9:.1f}. "
+                "Set loader.cache_dir, or lower dataset.decode_size."
+            )
+        return self.mode is True or needed < min(free, psutil.virtual_memory().total) / 2
+
+
+def find_broken(files: FileImages) -> list[int]:
+    def is_broken(path: str) -> bool:
+        try:
+            decode(path, 3, shorter_side=32)
+        except BrokenImage:
+            return True
+        return False
+
+    return [sample for sample, broken in enumerate(_map_files(is_broken, files, "Checking")) if broken]
+
+
+def _estimate_bytes(files: FileImages, channels: int, decode_size: int | None) -> int:
+    pixels = []
+    for sample in range(0, len(files), max(1, len(files) // 64)):
+        with open_image(files.path(sample)) as image:
+            scale = min(1.0, (decode_size or np.inf) / min(image.size))
+            pixels.append(image.width * image.height * scale**2)
+    return int(np.mean(pixels) * channels * len(files))
+
+
+def _map_files(function: Callable[[str], T], files: FileImages, verb: str) -> Iterator[T]:
+    """In order, a few files at a time, so that results cannot pile up in memory."""
+    threads = core_count()
+    quiet = {} if sys.stderr.isatty() else {"mininterval": 30.0, "maxinterval": 30.0}
+    with (
+        ThreadPoolExecutor(threads) as pool,
+        tqdm(total=len(files), desc=verb, unit="img", delay=1, **quiet) as bar,  # type: ignore[call-overload]
+    ):
+        for start in range(0, len(files), 16 * threads):
+            paths = [files.path(sample) for sample in range(start, min(start + 16 * threads, len(files)))]
+            yield from pool.map(function, paths)
+            bar.update(len(paths))

@@ -1,0 +1,32 @@
+"""A data set as a run uses it: split, cached, and with its preprocessing settled."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ddp_suite.data.augment import Augment
+from ddp_suite.data.images import Images
+from ddp_suite.data.loader import Loader, choose_workers
+from ddp_suite.data.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class Dataset:
+    classes: list[str]
+    splits: dict[str, Images]
+    preprocessing: Preprocessing
+    fingerprint: str = ""
+    workers: int | None = None
+    """Loader processes per rank, or None to choose."""
+
+    def class_counts(self) -> dict[str, int]:
+        counts = np.bincount(self.splits["train"].labels, minlength=len(self.classes))
+        return dict(zip(self.classes, counts.tolist(), strict=True))
+
+    def loader(
+        self, split: str, device: torch.device, cores: int, augment: Augment | None = None, seed: int = 0
+    ) -> Loader:
+        images = self.splits[split]
+        workers = choose_workers(images, augment, device, cores) if self.workers is None else self.workers
+        return Loader(images, self.preprocessing, device, augment=augment, seed=seed, workers=workers)

@@ -1,0 +1,62 @@
+"""Which samples each step sees, and how a step is cut into shards and dealt to ranks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddp_suite.data.randomness import Indices, Purpose, permutation
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What one forward pass sees. It has no samples if its rank has nothing to do in this round."""
+
+    samples: Indices
+    epoch: int = 0
+    step: int = 0
+    index: int = 0
+    step_size: int = 0
+    """The images in the whole step, on all ranks."""
+    is_last: bool = True
+    """Whether it is this rank's last of the step."""
+
+
+@dataclass(frozen=True)
+class Order:
+    size: int
+    batch_size: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        # BatchNorm cannot train on one image, so such a tail joins the step before.
+        steps, tail = divmod(self.size, self.batch_size)
+        return max(1, steps + (tail > 1))
+
+    def steps(self, start: int, stop: int) -> Iterator[tuple[int, int, Indices]]:
+        """Epoch, step and samples of each step. The step number is the whole position in the data."""
+        shuffled = np.arange(0)
+        for step in range(start, stop):
+            epoch, position = divmod(step, self.steps_per_epoch)
+            if step == start or position == 0:
+                shuffled = permutation(self.size, self.seed, Purpose.ORDER, epoch)
+            first = position * self.batch_size
+            end = self.size if position == self.steps_per_epoch - 1 else first + self.batch_size
+            yield epoch, step, shuffled[first:end]
+
+    def shards(self, start: int, stop: int, per_step: int, rank: int, ranks: int) -> Iterator[Shard]:
+        """This rank's shards. They are dealt in turn, and every rank gets one in every round."""
+        for epoch, step, samples in self.steps(start, stop):
+            size = len(samples)
+            count = max(1, min(per_step, size // 2))
+            indices = range(rank, -(-count // ranks) * ranks, ranks)
+            for index in indices:
+                part = samples[index * size // count : (index + 1) * size // count]
+                yield Shard(part, epoch, step, index, size, is_last=index == indices[-1])
+
+
+def evaluation_shards(size: int, batch_size: int, rank: int, ranks: int) -> list[Shard]:
+    """Each image once. The cuts ignore the rank count, since logits vary in the last bit with them."""
+    starts = range(0, size, batch_size)[rank::ranks]
+    return [Shard(np.arange(start, min(start + batch_size, size))) for start in starts]

@@ -1,0 +1,62 @@
+"""How a picture becomes a model's input. Checkpoints store this, so prediction matches training."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2 import functional
+
+Pictures = Tensor | list[Tensor]
+"""uint8 pictures as height x width x channels: stacked, or listed because their sizes may differ."""
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    crop_fraction: float = 1.0
+    """Evaluation scales the shorter side to `size / crop_fraction` and keeps the centre."""
+    interpolation: str = "bilinear"
+    decode_size: int | None = None
+    """Files with a longer shorter side are shrunk to it as they are decoded."""
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    def resize(self, pictures: Tensor, size: list[int]) -> Tensor:
+        """One picture or a stack, to a height and width, or to a shorter side."""
+        mode = InterpolationMode(self.interpolation)
+        resized: Tensor = functional.resize(pictures.movedim(-1, -3), size, mode, antialias=True)
+        return resized.movedim(-3, -1)
+
+    def fit(self, pictures: Pictures) -> Tensor:
+        """The evaluation geometry."""
+        if isinstance(pictures, list):
+            return torch.stack([self.fit(picture) for picture in pictures])
+        shorter_side = int(self.size / self.crop_fraction + 1e-6)
+        if min(pictures.shape[-3:-1]) != shorter_side:
+            pictures = self.resize(pictures, [shorter_side])
+        top, left = (round((side - self.size) / 2) for side in pictures.shape[-3:-1])
+        return pictures[..., top : top + self.size, left : left + self.size, :]
+
+    def normalise(self, pictures: Tensor) -> Tensor:
+        """A uint8 stack to floats, as batch x channels x height x width in channels-last memory."""
+        count, height, width, channels = pictures.shape
+        if channels > self.channels:
+            grey = functional.rgb_to_grayscale(pictures.permute(0, 3, 1, 2))
+            pictures = grey.permute(0, 2, 3, 1)
+        rows = pictures.expand(-1, -1, -1, self.channels).reshape(count, height, width * self.channels)
+        scale, shift = _row_constants(self, width, pictures.device)
+        rows = rows.float().mul_(scale).add_(shift)
+        return rows.view(count, height, width, self.channels).permute(0, 3, 1, 2)
+
+
+@cache
+def _row_constants(preprocessing: Preprocessing, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Repeated along a row, because broadcasting over 3 channels would not vectorise."""
+    mean, std = torch.tensor(preprocessing.mean), torch.tensor(preprocessing.std)
+    return (1 / (255 * std)).repeat(width).to(device), (-mean / std).repeat(width).to(device)

@@ -1,0 +1,67 @@
+"""Randomness as a function of (seed, purpose, position), so that nothing has a state to save or replay.
+
+Checkpoints resume into these numbers: changing a purpose or the hash changes every run.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+_MASK = 2**64 - 1
+_GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # splitmix64
+
+
+class Purpose(IntEnum):
+    ORDER = 1
+    SPLIT = 2
+    SUBSET = 3
+    GEOMETRY = 4
+    TRANSFORMS = 5
+    MIX = 6
+    DROPOUT = 7
+    WEIGHTS = 8
+
+
+def key(*parts: int) -> int:
+    state = 0
+    for part in parts:
+        state = (state + int(part) + _GAMMA) & _MASK
+        state = ((state ^ (state >> 30)) * _FIRST) & _MASK
+        state = ((state ^ (state >> 27)) * _SECOND) & _MASK
+        state ^= state >> 31
+    return state
+
+
+def generator_seed(*parts: int) -> int:
+    return key(*parts) >> 32  # torch's CPU generator ignores higher bits.
+
+
+def _hashes(state: int, counters: Indices) -> NDArray[np.uint64]:
+    mixed = (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(_GAMMA) + np.uint64(state)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(_FIRST)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(_SECOND)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def permutation(size: int, *parts: int) -> Indices:
+    return np.argsort(_hashes(key(*parts), np.arange(size))).astype(np.int64)  # Hashes never tie.
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The random numbers of some samples in one epoch. A sample's do not depend on its company."""
+
+    seed: int
+    epoch: int
+    samples: Indices
+
+    def uniform(self, count: int) -> NDArray[np.float64]:
+        """`count` numbers in [0, 1) for each sample."""
+        counters = self.samples[:, None] * count + np.arange(count)
+        return (_hashes(key(self.seed, Purpose.GEOMETRY, self.epoch), counters) >> np.uint64(11)) * 2.0**-53
+
+    def generator_seeds(self) -> list[int]:
+        return [generator_seed(self.seed, Purpose.TRANSFORMS, self.epoch, sample) for sample in self.samples]

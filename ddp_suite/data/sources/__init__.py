@@ -1,0 +1,1 @@
+"""One function per data set: from a folder to a `Source`. Data is read in place and never modified."""

@@ -1,0 +1,42 @@
+"""Seeded, stratified cuts of a data set."""
+
+import numpy as np
+
+from ddp_suite.data.images import Images, Source
+from ddp_suite.data.randomness import Indices, Purpose, permutation
+
+
+def _shuffled_places(labels: Indices, *key: int) -> tuple[Indices, Indices]:
+    """Each sample's place in a shuffle of its class, and the size of that class."""
+    shuffled = permutation(len(labels), *key)
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    sizes = np.bincount(labels)
+    places = np.empty_like(labels)
+    places[by_class] = np.arange(len(labels)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    return places, sizes[labels]
+
+
+def hold_out(images: Images, fraction: float, seed: int) -> tuple[Images, Images]:
+    """The rest, and `fraction` of the images, evenly from each class. No class loses its last one."""
+    places, sizes = _shuffled_places(images.labels, seed, Purpose.SPLIT)
+    wanted = max(1, round(fraction * len(images)))
+    by_need = np.argsort((places + 0.5) / sizes, kind="stable")
+    is_held = np.zeros(len(images), dtype=bool)
+    is_held[by_need[(places < sizes - 1)[by_need]][:wanted]] = True
+    return images.select(np.flatnonzero(~is_held)), images.select(np.flatnonzero(is_held))
+
+
+def subset(images: Images, count: int, seed: int) -> Images:
+    if len(images) <= count:
+        return images
+    places, sizes = _shuffled_places(images.labels, seed, Purpose.SUBSET)
+    return images.select(np.sort(np.argsort(places / sizes, kind="stable")[:count]))
+
+
+def cut(source: Source, val_fraction: float, max_images: int | None, seed: int) -> Source:
+    splits = source.splits()
+    if "val" not in splits and val_fraction > 0:
+        splits["train"], splits["val"] = hold_out(source.train, val_fraction, seed)
+    if max_images:
+        splits = {name: subset(images, max_images, seed) for name, images in splits.items()}
+    return source.with_splits(splits)

@@ -1,0 +1,43 @@
+"""The errors that users see as a short message, without a traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class JobError(Exception):
+    """The job cannot go on, for a cause that the message names."""
+
+    exit_status = 1
+
+
+class UserError(JobError):
+    """The user's input is wrong. The message names the cause and the remedy."""
+
+    exit_status = 2
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence with the nearest known word, or else all of them."""
+    known = sorted(known)
+    nearest = difflib.get_close_matches(word, known, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Known: {some(known, 25) or 'none'}."
+
+
+def some(names: Iterable[object], limit: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    listed = [str(name) for name in names]
+    more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + more
+
+
+def install_hint(extra: str) -> str:
+    return f"Install it with `pip install '.[{extra}]'` in ddp-suite's folder."
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"This needs {error.name or module}. {install_hint(extra)}") from error

@@ -1,0 +1,164 @@
+"""From Hydra's composed config, or a stored one with overrides, to one plain, resolved dictionary."""
+
+import copy
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from ddp_suite.errors import UserError, suggest
+from ddp_suite.jobs import search_path
+from ddp_suite.jobs.arguments import parse
+from ddp_suite.jobs.search_path import CONF, GROUPS, options, read_yaml
+from ddp_suite.runs.config import Config, flatten
+from ddp_suite.tracking.destination import settle_uri
+
+_PATHS = (("dataset", "root"), ("loader", "cache_dir"))
+_SECTIONS = (*GROUPS, "callbacks", "trainer", "loader", "mlflow", "sweep")
+_TOP_LEVEL = (*_SECTIONS, "seed", "resume", "weights")
+
+
+def prepare_hydra() -> None:
+    search_path.register()
+    token = secrets.token_hex(3)  # Jobs started in the same second must not share a folder.
+    OmegaConf.register_new_resolver("launch_token", lambda: token, replace=True)
+
+
+@contextmanager
+def explaining_config_errors() -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        if plugin := re.search(r"optuna|submitit|joblib", name + group if "hydra" in group else ""):
+            raise UserError(f"{group}={name} needs the extra `{plugin[0]}`. See docs/sweeps.md.") from error
+        known = error.options or options(group)
+        raise UserError(f"There is no {group}={name}. {suggest(name, known)}") from error
+    except MissingMandatoryValue as error:
+        raise UserError(
+            f"{error.full_key} needs a value: add {error.full_key}=... to the command."
+        ) from error
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        message = re.sub(r"\n\s+(full_key|object_type|reference_type)\b.*", "", str(error))
+        if match := re.match(r"Could not override '([^']+)'", message):
+            message = _unknown_key(match[1], plain(compose([])))
+        raise UserError(message or str(error.__cause__)) from error
+
+
+def _unknown_key(key: str, config: Config) -> str:
+    known = [name for name in (*flatten(config), *GROUPS, "experiment") if not name.startswith("choices")]
+    same_end = [name for name in known if name.endswith(f".{key}")]
+    hint = f"Did you mean {same_end[0]}?" if same_end else suggest(key, known)
+    extra = (
+        f" If {key.partition('.')[0]} takes it, write +{key}=..." if key.partition(".")[0] in GROUPS else ""
+    )
+    return f"There is no setting {key}. {hint}{extra}"
+
+
+def compose(overrides: list[str]) -> DictConfig:
+    """With the `hydra` node."""
+    is_running = GlobalHydra.instance().is_initialized()
+    with nullcontext() if is_running else hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        return hydra.compose("config", overrides, return_hydra_config=True)
+
+
+def plain(composed: DictConfig, hydra_node: Any = None) -> Config:
+    """Resolved, with the name of each group's option under `choices`."""
+    hydra_node = hydra_node or composed.hydra
+    choices = {group: hydra_node.runtime.choices.get(group) for group in (*GROUPS, "experiment")}
+    config = {
+        str(key): OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+        if OmegaConf.is_config(value := composed[key])
+        else value
+        for key in composed
+        if key != "hydra"
+    }
+    for key in config:
+        if key not in _TOP_LEVEL:
+            raise UserError(f"There is no setting {key}. {suggest(key, _TOP_LEVEL)}")
+    for key in _SECTIONS:
+        if not isinstance(config.get(key), dict):
+            remedy = f" To pick an option in a file, list `override /{key}: NAME` under `defaults`."
+            raise UserError(
+                f"{key} must hold keys and values, not {config.get(key)!r}.{remedy * (key in GROUPS)}"
+            )
+    return config | {"choices": choices}
+
+
+def without_recipe_leftovers(config: Config, overrides: list[str]) -> Config:
+    """`optimizer=adamw` on top of a recipe for SGD must not inherit that recipe's rate and momentum.
+
+    What means the same for every option stays, such as a warm-up, or `pretrained` for another model.
+    """
+    name = config["choices"]["experiment"]
+    files = [folder / f"{name}.yaml" for folder in search_path.folders("experiment") if name]
+    recipe = next((read_yaml(file) for file in files if file.is_file()), DictConfig({}))
+    picks = [
+        item for entry in recipe.get("defaults", []) if not isinstance(entry, str) for item in entry.items()
+    ]
+    for entry, option in picks:
+        group = entry.rpartition("/")[2]
+        if group in GROUPS and group in recipe and option != config["choices"][group]:
+            own = [text for text in overrides if parse(text).key_or_group.startswith(f"{group}.")]
+            fresh = compose([f"{group}={config['choices'][group]}", *own])[group]
+            values = cast(Config, OmegaConf.to_container(fresh, resolve=True, throw_on_missing=True))
+            lasting = values if group == "model" else read_yaml(CONF / "config.yaml").get(group, ())
+            kept = {key: config[group][key] for key in recipe[group] if key in lasting and key != "root"}
+            config[group] = values | kept
+    return config
+
+
+def with_absolute_paths(config: Config, start: Path) -> Config:
+    """So that a run can be resumed from any folder."""
+
+    def absolute(path: Any) -> str | None:
+        return None if path is None else str(start / Path(str(path)).expanduser())
+
+    for section, key in _PATHS:
+        if key in config.get(section, {}):
+            config[section][key] = absolute(config[section][key])
+    if config.get("weights"):
+        config["weights"] = absolute(config["weights"])
+    if "mlflow" in config:
+        uri = config["mlflow"].get("tracking_uri")
+        config["mlflow"]["tracking_uri"] = settle_uri(uri and str(uri), start)
+    return config
+
+
+def apply_overrides(stored: Config, overrides: list[str]) -> Config:
+    """Like Hydra's overrides, on a config that is already resolved. Its own text is never interpolated."""
+    config, parsed = copy.deepcopy(stored), [parse(text) for text in overrides]
+    for override in parsed:
+        key = override.key_or_group
+        if key in GROUPS and key in config and override.value() != config["choices"][key]:
+            fresh = cast(Config, OmegaConf.to_container(compose([f"{key}={override.value()}"])[key]))
+            shared = read_yaml(CONF / "config.yaml").backend if key == "backend" else ()
+            config[key] = fresh | {name: value for name, value in config[key].items() if name in shared}
+            config["choices"][key] = override.value()
+        elif key == "callbacks" and key in config:
+            config[key] = plain(compose([override.input_line or ""]))[key] | config[key]
+    for override in parsed:
+        if override.key_or_group not in config or override.key_or_group not in (*GROUPS, "callbacks"):
+            *parents, last = override.key_or_group.split(".")
+            node: Any = config
+            for parent in parents:
+                node = node.get(parent) if isinstance(node, dict) else None
+            may_add = override.is_add() or override.is_force_add()
+            if not isinstance(node, dict) or not (last in node or may_add):
+                raise UserError(_unknown_key(override.key_or_group, config))
+            if override.is_delete():
+                del node[last]
+            else:
+                node[last] = OmegaConf.to_container(OmegaConf.create([override.value()]), resolve=True)[0]  # type: ignore[index]
+    if missing := [key for key, value in flatten(config).items() if value == "???"]:
+        raise UserError(f"{missing[0]} needs a value: add {missing[0]}=... to the command.")
+    return config

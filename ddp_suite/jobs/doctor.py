@@ -1,0 +1,32 @@
+"""`ddp-suite doctor`: which backends work here, and what the others lack."""
+
+import torch
+
+from ddp_suite.backends import BACKENDS, auto
+from ddp_suite.backends.devices import Cpu
+from ddp_suite.backends.intel import IPEX
+from ddp_suite.jobs.arguments import Arguments
+from ddp_suite.jobs.logs import log
+from ddp_suite.launch import cores
+from ddp_suite.launch.placement import detect
+from ddp_suite.runs.environment import processor_name
+
+
+def doctor(_arguments: Arguments) -> int:
+    placement, has_bf16 = detect(), Cpu().has_native_bf16(torch.device("cpu"))
+    log.info("torch %s", torch.__version__)
+    log.info(
+        "CPU: %s, %d cores, native bf16: %s",
+        processor_name(),
+        cores.core_count(),
+        "yes" if has_bf16 else "no",
+    )
+    log.info("Launcher: %s", f"{placement.launcher}, {placement.world_size} ranks" if placement else "none")
+    log.info("IPEX: %s\n", IPEX.problem() or "installed, and matches torch")
+    for kind in BACKENDS:
+        if problems := kind().problems():
+            log.info("%s: cannot run%s", kind.name, "".join(f"\n  - {problem}" for problem in problems))
+        else:
+            log.info("%s: available, with %d ranks by default", kind.name, kind().local_ranks())
+    log.info("\nbackend=auto takes %s.", auto().name)
+    return 0

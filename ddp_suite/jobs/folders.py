@@ -1,0 +1,80 @@
+"""The commands that work on finished folders: `report` and `upload`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from ddp_suite.errors import JobError, UserError
+from ddp_suite.jobs.logs import log
+from ddp_suite.jobs.targets import settings
+from ddp_suite.runs.folder import RunFolder, find_runs
+from ddp_suite.runs.sweep import SweepFolder
+from ddp_suite.tracking.destination import URI_VARIABLE, Destination, settle_uri
+
+
+def _read_arguments(arguments: list[str], keys: tuple[str, ...]) -> tuple[list[Path], dict[str, str]]:
+    """A folder's name may hold `=`, so only the known keys are settings."""
+    values = {
+        key: value for key, _, value in (text.partition("=") for text in arguments) if key in keys and value
+    }
+    paths = [Path(text).expanduser() for text in arguments if text.partition("=")[0] not in values]
+    if not paths:
+        raise UserError(
+            f"Name one or more run or sweep folders. Optional: {', '.join(f'{k}=...' for k in keys)}"
+        )
+    return paths, values
+
+
+def report(arguments: list[str]) -> int:
+    from ddp_suite.reports.comparison import Comparison
+    from ddp_suite.reports.page import write_report
+
+    paths, values = _read_arguments(arguments, ("output",))
+    comparison = Comparison(find_runs(paths))
+    output = Path(values.get("output") or (paths[0] if len(paths) == 1 else "report")).expanduser()
+    page = output if output.suffix == ".html" else output / "report.html"
+    write_report(comparison, page)
+    log.info("%s\n\nReport: %s", comparison.as_text(), page.absolute())
+    return 0
+
+
+def upload(arguments: list[str]) -> int:
+    paths, values = _read_arguments(arguments, ("mlflow.tracking_uri", "mlflow.experiment"))
+    runs = find_runs(paths)
+    from ddp_suite.tracking import sender
+
+    failures, sweeps = 0, set()
+    for run in runs:
+        try:
+            run.close_if_abandoned("failed", "The run's process ended without a word.")
+            store = sender.Store(_destination(run, values))
+            is_whole = sender.RunSender(run, store).send()
+            if (sweep := SweepFolder.around(run)) and sweep not in sweeps:
+                sender.SweepSender(sweep, store).send()
+                sweeps.add(sweep)
+        except Exception as error:  # One run must not hold back the others.
+            failures += 1
+            log.error("Cannot send %s: %s", run.path, sender.describe_error(error))
+        else:
+            log.info(
+                "Sent %s%s: %s", run.path, "" if is_whole else ", so far", store.destination.how_to_view()
+            )
+    if failures:
+        raise JobError(f"{failures} of {len(runs)} runs were not sent. Sending again does no harm.")
+    return 0
+
+
+def _destination(run: RunFolder, values: dict[str, str]) -> Destination:
+    """The command line, then the environment, then the run's own config.
+
+    A database that is not there, as when the folder was copied from a cluster, gives way to the default.
+    """
+    stored = settings(Destination, "mlflow", run.read_config()["mlflow"])
+    is_elsewhere = stored.tracking_uri and stored.database_file and not stored.database_file.parent.exists()
+    uri = (
+        values.get("mlflow.tracking_uri")
+        or os.environ.get(URI_VARIABLE)
+        or (not is_elsewhere and stored.tracking_uri)
+    )
+    experiment = values.get("mlflow.experiment", stored.experiment)
+    return replace(stored, tracking_uri=settle_uri(uri or None, Path.cwd()), experiment=experiment)

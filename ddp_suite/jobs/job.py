@@ -1,0 +1,29 @@
+"""What a rank is handed: plain values that are the same on every rank."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from ddp_suite.runs.config import Config
+from ddp_suite.runs.folder import Result, RunFolder
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: Literal["train", "evaluate"]
+    config: Config
+    folder_path: str
+    command: str
+    name: str | None = None
+    sweep_id: str | None = None
+    earlier: Result = field(default_factory=dict)
+    """The result.json of the run that this job continues."""
+    has_checkpoint: bool = False
+    is_done: bool = False
+    """The folder already holds this very run, finished."""
+    started: float = field(default_factory=time.time)
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(Path(self.folder_path))

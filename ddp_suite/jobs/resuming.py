@@ -1,0 +1,91 @@
+"""Deciding, from what a folder holds, whether a job is new, continues a run, or has nothing to do."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ddp_suite.errors import UserError
+from ddp_suite.jobs.composing import apply_overrides, with_absolute_paths
+from ddp_suite.jobs.job import Job
+from ddp_suite.runs.config import Config, differences
+from ddp_suite.runs.folder import Result, RunFolder
+
+_LENGTH = ("trainer.epochs", "trainer.max_steps")
+_FREE_TO_CHANGE = (
+    *(
+        "backend",
+        "sync",
+        "loader",
+        "mlflow",
+        "sweep",
+        "callbacks",
+        "choices",
+        "dataset.root",
+        "dataset.mirrors",
+    ),
+    *(f"trainer.{key}" for key in ("micro_batch_size", "eval_batch_size", "eval_every_epochs", "time_limit")),
+    *(f"trainer.{key}" for key in ("checkpoint_every_steps", "checkpoint_every_minutes", "log_every_steps")),
+    *_LENGTH,
+)
+
+
+def new_run(job: Job) -> Job:
+    if job.folder.holds_run():
+        raise UserError(
+            f"{job.folder.path} already holds a run, which a new one never overwrites. "
+            "Continue it with resume=auto, or choose another hydra.run.dir."
+        )
+    return job
+
+
+def stored_run(job: Job, overrides: list[str]) -> Job:
+    """`resume=RUN_DIR`: the folder's own config, with the command line's changes."""
+    path = job.folder.path
+    if not path.exists():
+        raise UserError(f"Cannot resume {path}: there is no such folder.")
+    if path.is_file():
+        if path.name != "last.pt":
+            raise UserError(
+                f"resume takes a run folder. To start a new run from {path.name}, use weights=FILE."
+            )
+        path = path.parents[1]
+    if (path / "sweep.json").exists():
+        raise UserError(f"{path} is a sweep. Repeat its command with hydra.sweep.dir={path} to continue it.")
+    config = with_absolute_paths(apply_overrides(RunFolder(path).read_config(), overrides), Path.cwd())
+    return continued_run(replace(job, config=config, folder_path=str(path)))
+
+
+def continued_run(job: Job) -> Job:
+    """`resume=auto`: go on with the folder's run if it has one."""
+    folder = job.folder
+    if not folder.holds_run():
+        return job
+    with folder.locked():  # Refuses a run that is still going.
+        stored, earlier = folder.read_config(), folder.read_result()
+    has_checkpoint = folder.checkpoint("last").exists()
+    if has_checkpoint and not earlier:
+        raise UserError(f"Cannot resume {folder.path}: result.json is gone. Start a new run with weights=.")
+    if earlier.get("steps") or has_checkpoint:
+        _refuse_changes(stored, job.config, earlier)
+    is_done = earlier.get("status") == "finished" and not _is_longer(stored, job.config, earlier)
+    if earlier.get("status") == "finished" and not is_done and not has_checkpoint:
+        raise UserError(f"Cannot extend {folder.path}: checkpoints/last.pt is gone.")
+    return replace(job, earlier=earlier, has_checkpoint=has_checkpoint, is_done=is_done)
+
+
+def _refuse_changes(stored: Config, config: Config, earlier: Result) -> None:
+    if changes := differences(stored, config, ignore=_FREE_TO_CHANGE):
+        listed = "; ".join(f"{key} was {old} and would be {new}" for key, (old, new) in changes.items())
+        raise UserError(
+            f"Cannot resume with settings that the saved state does not fit: {listed}. "
+            "To go on from these weights with other settings, start a new run with weights=RUN_DIR."
+        )
+    done = {"epochs": -(-earlier["steps"] // earlier["steps_per_epoch"]), "max_steps": earlier["steps"]}
+    for key, count in done.items():
+        if isinstance(wanted := config["trainer"].get(key), int) and wanted < count:
+            raise UserError(
+                f"Cannot resume with trainer.{key}={wanted}: the run has already reached {count}."
+            )
+
+
+def _is_longer(stored: Config, config: Config, earlier: Result) -> bool:
+    return not earlier["stopped_early"] and any(key in _LENGTH for key in differences(stored, config))

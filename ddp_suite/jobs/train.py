@@ -1,0 +1,147 @@
+"""`ddp-suite train`: one run, a resumed one, or a sweep."""
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from ddp_suite.errors import UserError
+from ddp_suite.jobs import resuming
+from ddp_suite.jobs.arguments import Arguments, parse, quote
+from ddp_suite.jobs.composing import (
+    compose,
+    explaining_config_errors,
+    plain,
+    with_absolute_paths,
+    without_recipe_leftovers,
+)
+from ddp_suite.jobs.job import Job
+from ddp_suite.jobs.logs import log
+from ddp_suite.jobs.outcome import announce, finish_tracking
+from ddp_suite.jobs.search_path import CONF
+from ddp_suite.jobs.sweep import Sweep, SweepStopped
+from ddp_suite.jobs.targets import settings
+from ddp_suite.launch.placement import detect
+from ddp_suite.runs.config import Config
+from ddp_suite.tracking import background
+from ddp_suite.tracking.destination import Destination
+
+_SHOWING_FLAGS = {"--cfg", "-c", "--info", "-i", "--hydra-help"}
+
+
+def train(arguments: Arguments) -> int:
+    started, placement = time.time(), detect()
+    is_leader = placement is None or placement.is_leader
+    if _SHOWING_FLAGS & {flag.partition("=")[0] for flag in arguments.flags}:
+        _call_hydra(arguments, [], lambda _: None)
+        return 0
+    if arguments.value("resume") not in (None, "auto"):
+        return _resume(arguments, is_leader)
+    first = compose([text for text in arguments.overrides if not parse(text).is_sweep_override()])
+    is_sweep = {"-m", "--multirun"} & set(arguments.flags) or "MULTIRUN" in str(first.hydra.mode)
+    key = "hydra.sweep.dir" if is_sweep else "hydra.run.dir"
+    HydraConfig.instance().set_config(first)
+    with tempfile.TemporaryDirectory() as elsewhere:
+        # Hydra makes its folder on every rank, and only rank 0's may stay.
+        folder = Path(OmegaConf.select(first, key) if is_leader else elsewhere).expanduser().absolute()
+        fresh = [path for path in (folder, *folder.parents) if not path.exists()]
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"Cannot make {folder}: {error.strerror}. Choose another {key}.") from error
+        extra = [f"{key}={quote(str(folder))}"]
+        try:
+            if is_sweep:
+                return _sweep(arguments, extra, Sweep.begin(folder, first, arguments, is_leader))
+            return _single(arguments, extra, started, is_leader)
+        finally:
+            for path in fresh:
+                with suppress(OSError):  # Only what is still empty.
+                    path.rmdir()
+
+
+def job_config(composed: DictConfig) -> Config:
+    """Inside Hydra's task function."""
+    node = HydraConfig.get()
+    with explaining_config_errors():
+        config = without_recipe_leftovers(plain(composed, node), list(node.overrides.task))
+    return with_absolute_paths(config, Path(node.runtime.cwd))
+
+
+def _call_hydra(arguments: Arguments, extra: list[str], task: Callable[[DictConfig], Any]) -> None:
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra prints errors its own way, and exits.
+    typed, sys.argv = sys.argv, [sys.argv[0], *arguments.flags, *arguments.overrides, *extra]
+    try:
+        hydra.main(str(CONF), "config", version_base="1.3")(task)()
+    finally:
+        sys.argv = typed
+
+
+def _single(arguments: Arguments, extra: list[str], started: float, is_leader: bool) -> int:
+    statuses = []
+
+    def task(composed: DictConfig) -> None:
+        config = job_config(composed)
+        if config["resume"] not in (None, "auto"):
+            raise UserError("Give resume=RUN_DIR on the command line. A file can only say `resume: auto`.")
+        settle = resuming.continued_run if config["resume"] else resuming.new_run
+        folder = HydraConfig.get().runtime.output_dir
+        job = Job("train", config | {"resume": None}, folder, arguments.command, started=started)
+        statuses.append(_run(job, settle, is_leader))
+
+    _call_hydra(arguments, extra, task)
+    return statuses[0]
+
+
+def _resume(arguments: Arguments, is_leader: bool) -> int:
+    """Only rank 0 may be able to see the folder, so until then the job is just the command line."""
+    overrides = [text for text in arguments.overrides if parse(text).key_or_group != "resume"]
+    if arguments.flags or any(text.startswith(("hydra", "experiment")) for text in overrides):
+        raise UserError(
+            "resume=RUN_DIR keeps its folder and config: leave out --multirun, experiment and hydra.*."
+        )
+    meeting = [
+        text for text in overrides if parse(text).key_or_group in ("backend.timeout", "backend.init_method")
+    ]
+    config = plain(compose(meeting)) | {"resume_with": [text for text in overrides if text not in meeting]}
+    job = Job("train", config, str(Path(arguments.value("resume") or "").absolute()), arguments.command)
+    return _run(job, lambda job: resuming.stored_run(job, overrides), is_leader)
+
+
+def _run(job: Job, settle: Callable[[Job], Job], is_leader: bool) -> int:
+    if is_leader and settings(Destination, "mlflow", job.config["mlflow"]).enabled:
+        background.start()
+    from ddp_suite.jobs.ranks import run_job
+
+    job, ending = run_job(job, settle)
+    if job.is_done:
+        log.info("This run has already finished. To train it further, raise trainer.epochs.")
+        announce(job.folder, job.earlier)
+    elif is_leader and ending.exit_status != UserError.exit_status:
+        finish_tracking([job.folder], settings(Destination, "mlflow", job.config["mlflow"]))
+    return ending.exit_status
+
+
+def _sweep(arguments: Arguments, extra: list[str], sweep: Sweep) -> int:
+    def task(composed: DictConfig) -> float:
+        return sweep.run_job(lambda: job_config(composed))
+
+    stop_signal = 0
+    try:
+        _call_hydra(arguments, extra, task)
+    except SweepStopped as stopped:
+        stop_signal = stopped.signal
+    except KeyboardInterrupt:
+        stop_signal = 2
+    except BaseException:
+        sweep.end(0, has_crashed=True)
+        raise
+    return sweep.end(stop_signal)

@@ -1,0 +1,155 @@
+"""What one rank does in a training job."""
+
+import shlex
+import time
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+from ddp_suite.backends import Backend, Runtime
+from ddp_suite.errors import UserError
+from ddp_suite.jobs.build_recipe import build_recipe
+from ddp_suite.jobs.failures import FailureGuard
+from ddp_suite.jobs.job import Job
+from ddp_suite.jobs.logs import log, logging_to
+from ddp_suite.jobs.outcome import announce, run_name
+from ddp_suite.launch.signals import StopRequest
+from ddp_suite.runs.config import differences
+from ddp_suite.runs.environment import describe_environment
+from ddp_suite.runs.files import read_json, write_json
+from ddp_suite.runs.folder import Result, blank_result
+from ddp_suite.training.checkpoint import Checkpoint, load_checkpoint
+from ddp_suite.training.exact import ExactSync
+from ddp_suite.training.trainer import Run, Trainer
+
+
+class TrainingWork:
+    def __init__(self, job: Job, ranks: int, is_leader: bool) -> None:
+        """Builds and checks all that needs no device and no other rank. Nothing is written."""
+        self._job, self._recipe = job, build_recipe(job, ranks)
+        self._checkpoint = _last_checkpoint(job) if job.has_checkpoint and is_leader else None
+
+    def run(self, backend: Backend, runtime: Runtime, stop: StopRequest, guard: FailureGuard) -> int:
+        job, team = self._job, runtime.team
+        held = ExitStack()  # Not a `with` block: on failure the guard records first, and then lets go.
+        if team.is_leader:
+            self._take_folder(held)
+        checkpoint, self._checkpoint = team.share(self._checkpoint), None
+        state = checkpoint["training"] if checkpoint else None
+        if checkpoint:
+            self._recipe.model.load_state_dict(checkpoint["training"].get("model", checkpoint["model"]))
+        result = self._first_result(runtime, checkpoint)
+        if team.is_leader:
+            self._begin_record(backend, runtime, result)
+
+        def record_failure(message: str) -> None:
+            with held:
+                if trainer:
+                    trainer.end("failed", message)
+                else:
+                    job.folder.write_result(result | {"status": "failed", "error": message})
+
+        trainer, guard.record = None, record_failure if team.is_leader else None
+        started = time.monotonic() - (time.time() - job.started)
+        trainer = Trainer(self._recipe, runtime, Run(job.folder, job.config, result, state, stop, started))
+        result = trainer.fit()
+        guard.record = None
+        with held:
+            announce(job.folder, result)
+        return {"finished": 0, "interrupted": 128 + (result["signal"] or 0)}.get(result["status"], 1)
+
+    def _take_folder(self, held: ExitStack) -> None:
+        folder = self._job.folder
+        held.enter_context(folder.locked())
+        now, then = folder.read_result(), self._job.earlier
+        if any(now.get(key) != then.get(key) for key in ("id", "steps", "resumed_at_steps")):
+            raise UserError(
+                f"Another process has just run in {folder.path}. Try again, or use another folder."
+            )
+        held.enter_context(logging_to(folder.path / "train.log"))
+
+    def _first_result(self, runtime: Runtime, checkpoint: Checkpoint | None) -> Result:
+        job, recipe, ranks = self._job, self._recipe, runtime.team.size
+        batch_size = recipe.order(ranks).batch_size
+        kept = ("id", "started", "mlflow_run_id", "sweep_id", "name", "resumed_at_steps")
+        result = blank_result() | {"started": job.started, "sweep_id": job.sweep_id}
+        result["name"] = run_name(job, f"{ranks}x{runtime.device.type}")
+        result |= job.earlier if checkpoint else {key: job.earlier[key] for key in kept if key in job.earlier}
+        return result | {
+            "status": "running",
+            "error": None,
+            "val": None,
+            "test": None,
+            "resumed_at_steps": result["resumed_at_steps"] + ([checkpoint["step"]] if checkpoint else []),
+            "world_size": ranks,
+            "backend": runtime.describe(),
+            "classes": recipe.dataset.classes,
+            "batch_size": batch_size,
+            "steps_per_epoch": recipe.order(ranks).steps_per_epoch,
+            "batch_size_per_rank": -(-batch_size // recipe.shards_per_step(ranks)),
+            "parameters": sum(parameter.numel() for parameter in recipe.model.parameters()),
+            "preprocessing": asdict(recipe.dataset.preprocessing),
+            "data_fingerprint": recipe.dataset.fingerprint,
+            "image_counts": {name: len(images) for name, images in recipe.dataset.splits.items()},
+        }
+
+    def _begin_record(self, backend: Backend, runtime: Runtime, result: Result) -> None:
+        job, folder = self._job, self._job.folder
+        changes = differences(folder.read_config(), job.config, ["choices"]) if job.has_checkpoint else {}
+        environment = describe_environment(job.command, result["backend"]["device_name"])
+        if first := read_json(folder.environment_file):
+            environment = first | {"resumed": [*first.get("resumed", []), environment]}
+        folder.write_config(job.config)
+        folder.write_result(result)
+        write_json(folder.environment_file, environment)
+        self._log_start(backend, runtime, result)
+        if job.has_checkpoint:
+            self._log_resume(result, changes)
+
+    def _log_start(self, backend: Backend, runtime: Runtime, result: Result) -> None:
+        choices, used, recipe = self._job.config["choices"], result["backend"], self._recipe
+        preprocessing, ranks = recipe.dataset.preprocessing, runtime.team.size
+        log.info(
+            "Backend: %s%s", backend.name, f", chosen by auto ({backend.reason})" if backend.reason else ""
+        )
+        log.info(
+            "Device: %s (%s) | collectives %s | IPEX %s | precision %s | ranks %d, started by %s | threads per rank %d",
+            *(used[key] for key in ("device", "device_name", "collectives")),
+            *("on" if used["ipex"] else "off", used["precision"], ranks, used["launcher"], used["threads"]),
+        )
+        counts = ", ".join(f"{count:,} {split}" for split, count in result["image_counts"].items())
+        shape = f"{preprocessing.channels}x{preprocessing.size}x{preprocessing.size}"
+        log.info("Data: %s | %s | %d classes | %s", choices["dataset"], counts, len(result["classes"]), shape)
+        log.info(
+            "Model: %s, %s parameters | global batch %d, in %d shards | sync %s | %d epochs of %d steps",
+            *(
+                choices["model"],
+                f"{result['parameters']:,}",
+                result["batch_size"],
+                recipe.shards_per_step(ranks),
+            ),
+            *(choices["sync"], recipe.settings.epochs, recipe.order(ranks).steps_per_epoch),
+        )
+        if result["batch_size"] < 2 * ranks:
+            log.warning("Shards have at least 2 images, so some ranks will idle. Raise trainer.batch_size.")
+        log.info("Folder: %s", shlex.quote(str(self._job.folder.path)))
+
+    def _log_resume(self, result: Result, changes: dict[str, tuple[Any, Any]]) -> None:
+        listed = "".join(f"; {key} was {old} and is now {new}" for key, (old, new) in changes.items())
+        log.info("Resuming at step %d%s", result["resumed_at_steps"][-1], listed)
+        if "trainer.epochs" in changes:
+            log.info("The learning-rate schedule is laid over the new length.")
+        numerics = ("device_name", "precision", "threads", "ipex", "channels_last")
+        changed = [key for key in numerics if result["backend"][key] != self._job.earlier["backend"][key]]
+        if changed and isinstance(self._recipe.sync, ExactSync):
+            log.warning("With another %s, the bits will not be an unbroken run's.", " and ".join(changed))
+
+
+def _last_checkpoint(job: Job) -> Checkpoint:
+    path = job.folder.checkpoint("last")
+    checkpoint = load_checkpoint(path)
+    if "training" not in checkpoint or checkpoint["data_fingerprint"] != job.earlier["data_fingerprint"]:
+        raise UserError(
+            f"{path} is not this run's last checkpoint. Start a new run from it with weights=FILE."
+        )
+    return checkpoint

@@ -1,0 +1,50 @@
+"""Dividing a host's cores among the ranks on it."""
+
+import math
+import os
+import re
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from ddp_suite.launch.team import Team
+
+
+def allowed_cpus() -> set[int]:
+    """What the launcher or batch system gave this process, not what the host has."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def core_of(cpu: int) -> tuple[int, int]:
+    """The socket, and the first hardware thread of the core."""
+    topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
+    try:
+        siblings = re.split(r"\D", (topology / "thread_siblings_list").read_text())
+        return int((topology / "physical_package_id").read_text()), int(siblings[0])
+    except OSError:
+        return 0, cpu
+
+
+def _container_quota() -> float:
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, int(quota) // int(period))
+    return math.inf
+
+
+def socket_count() -> int:
+    return len({core_of(cpu)[0] for cpu in allowed_cpus()})
+
+
+def core_count() -> int:
+    """Physical cores: a second hardware thread does not speed up matrix products."""
+    return int(min(len(set(map(core_of, allowed_cpus()))), _container_quota()))
+
+
+def cores_per_rank(team: Team) -> int:
+    """A rank that its launcher bound to cores has them to itself. Others share."""
+    host, cpus = socket.gethostname(), allowed_cpus()
+    sharing = sum(other == host and bool(cpus & theirs) for other, theirs in team.gather((host, cpus)))
+    return max(1, core_count() // sharing)

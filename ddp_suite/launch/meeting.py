@@ -1,0 +1,203 @@
+"""The key-value store where ranks meet before they have a process group, and after one has broken."""
+
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from ddp_suite.errors import JobError, UserError, some
+from ddp_suite.launch import address as addresses
+from ddp_suite.launch.address import Address
+from ddp_suite.launch.placement import OWN, Placement, has_mpi4py, mpi_world
+from ddp_suite.runs.files import read_json, write_json
+
+_POLL_SECONDS = 0.02
+
+
+class Meeting:
+    """Made once per process, by every rank. Returns when all have arrived."""
+
+    def __init__(
+        self, placement: Placement, init_method: str, timeout: float, listener: socket.socket | None = None
+    ) -> None:
+        """`listener` is the socket that our own parent process opened for rank 0."""
+        self.placement = placement
+        self._timeout = timedelta(seconds=timeout)
+        self._deadline = time.monotonic() + timeout
+        self._exchanges = 0
+        # torchrun's store outlives a restart of its ranks.
+        self._prefix = f"ddp-suite/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        self._server: dist.TCPStore | None = None
+        file = Path(init_method.removeprefix("file://")) if init_method.startswith("file://") else None
+        self._address = self._meet_by_file(file) if file else self._find_leader(init_method, listener)
+        self._store = self._connect()
+        self._call_roll()
+        if file and placement.is_leader:
+            file.unlink(missing_ok=True)
+        self._choose_interface()
+
+    def new_store(self) -> dist.Store:
+        """An empty store, for one process group."""
+        self._exchanges += 1
+        return dist.PrefixStore(str(self._exchanges), self._store)
+
+    def share(self, value: Any) -> Any:
+        """Rank 0's value, on every rank."""
+        store = self.new_store()
+        if self.placement.is_leader:
+            store.set("value", json.dumps(value))
+        return json.loads(store.get("value"))
+
+    def collect(self, value: Any) -> list[Any]:
+        """Every rank's value on rank 0, and nothing on the others."""
+        store = self.new_store()
+        store.set(str(self.placement.rank), json.dumps(value))
+        ranks = range(self.placement.world_size if self.placement.is_leader else 0)
+        return [json.loads(store.get(str(rank))) for rank in ranks]
+
+    def part(self) -> None:
+        """Leave together: a launcher kills the rest when one exits, and the store ends with rank 0."""
+        with suppress(RuntimeError):
+            self.share(None)
+            self.collect(None)
+
+    def first_failure(self, own: str) -> str:
+        """Offer this rank's failure, and learn which was the job's first."""
+        with suppress(RuntimeError):
+            return self._store.compare_set("failure", "", own).decode()
+        return own
+
+    def watch_for_failure(self, handle: Callable[[str], None]) -> None:
+        """Rank 0 may be blocked in a collective when another rank fails, so a thread looks out."""
+        store = self._connect()
+
+        def watch() -> None:
+            with suppress(RuntimeError):
+                while not store.check(["failure"]):
+                    time.sleep(0.2)
+                handle(store.get("failure").decode())
+
+        threading.Thread(target=watch, daemon=True, name="failure-watch").start()
+
+    def wait_until_reported(self, seconds: float) -> bool:
+        """Whether rank 0 has shown and recorded the failure. A launcher kills it once we exit."""
+        deadline = time.monotonic() + seconds
+        with suppress(RuntimeError):
+            while time.monotonic() < deadline:
+                if self._store.check(["reported"]):
+                    return True
+                time.sleep(_POLL_SECONDS)
+        return False
+
+    def mark_reported(self) -> None:
+        with suppress(RuntimeError):
+            self._store.set("reported", "")
+            time.sleep(5 * _POLL_SECONDS)  # The store ends with this process: let the others read it.
+
+    def _serve(self, listener: socket.socket) -> None:
+        port = listener.getsockname()[1]
+        self._server = dist.TCPStore(
+            addresses.LOOPBACK,
+            port,
+            is_master=True,
+            timeout=self._timeout,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+
+    def _find_leader(self, init_method: str, listener: socket.socket | None) -> Address:
+        placement, found = self.placement, None
+        if init_method.startswith("tcp://"):
+            found = addresses.parse_tcp(init_method)
+        elif placement.launcher != OWN:
+            found = addresses.stated_address(placement)
+            if found and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+                return found
+            if not found and self._mpi_spans_the_job():
+                listener = addresses.listen(placement) if placement.is_leader else None
+                own = listener and addresses.own_address(placement, listener)
+                found = mpi_world().bcast(own, root=0)
+                if listener:
+                    self._serve(listener)
+                return Address(*found)
+            found = found or addresses.derived_address(placement)
+        if found:
+            listener = addresses.listen(placement, found.port) if placement.is_leader else None
+            found = Address(addresses.LOOPBACK, found.port) if placement.on_one_host else found
+        else:
+            assert listener, "our own parent process always opens one"
+            found = addresses.own_address(placement, listener)
+        if listener and placement.is_leader:
+            self._serve(listener)
+        return found
+
+    def _mpi_spans_the_job(self) -> bool:
+        """An mpi4py built for another MPI than the launcher's sees each rank alone, or aborts."""
+        if not self.placement.under_mpi or self.placement.on_one_host or not has_mpi4py():
+            return False
+        with suppress(UserError):
+            return bool(mpi_world().Get_size() == self.placement.world_size)
+        return False
+
+    def _meet_by_file(self, file: Path) -> Address:
+        """The file only says where rank 0 listens. A stale one names a dead port, and is read again."""
+        if self.placement.is_leader:
+            listener = addresses.listen(self.placement)
+            own = addresses.own_address(self.placement, listener)
+            self._serve(listener)
+            write_json(file, own._asdict())
+            return own
+
+        def read() -> Address | None:
+            with suppress(UserError, TypeError, OSError):
+                return Address(**read_json(file))
+            return None
+
+        return self._wait_for_leader(read, f"through {file}")
+
+    def _wait_for_leader(self, find: Callable[[], Address | None], where: str) -> Address:
+        while time.monotonic() < self._deadline:
+            if found := find():
+                with suppress(OSError), socket.create_connection(found, timeout=2):
+                    return found
+            time.sleep(_POLL_SECONDS)
+        raise JobError(
+            f"Rank 0 of {self.placement.world_size} did not answer {where} within "
+            f"{self._timeout.total_seconds():g} s (backend.timeout), so no rank could be counted."
+        )
+
+    def _connect(self) -> dist.Store:
+        host, port = self._wait_for_leader(lambda: self._address, "at {}:{}".format(*self._address))
+        return dist.PrefixStore(self._prefix, dist.TCPStore(host, port, timeout=self._timeout))
+
+    def _call_roll(self) -> None:
+        size = self.placement.world_size
+        self._store.set(f"here/{self.placement.rank}", "")
+        arrived = self._store.add("arrived", 1)
+        try:
+            while (arrived := self._store.add("arrived", 0)) < size:
+                if time.monotonic() > self._deadline:
+                    missing = [rank for rank in range(size) if not self._store.check([f"here/{rank}"])]
+                    raise JobError(
+                        f"Only {arrived} of {size} ranks arrived within {self._timeout.total_seconds():g} s "
+                        f"(backend.timeout). Missing: rank {some(missing)}."
+                    )
+                time.sleep(_POLL_SECONDS)
+        except RuntimeError as error:
+            raise JobError(f"Rank 0 left after {arrived} of {size} ranks had arrived.") from error
+
+    def _choose_interface(self) -> None:
+        # Rank 0 may know itself only as localhost, so it takes the route to the last rank.
+        towards_leader = addresses.local_ip_towards(self._address.host)
+        last_ranks_ip = self.collect(towards_leader)[-1:]
+        leaders_ip = self.share(last_ranks_ip and addresses.local_ip_towards(last_ranks_ip[0]))
+        is_on_leaders_host = towards_leader.startswith("127.") or self.placement.is_leader
+        addresses.choose_gloo_interface(self.placement, leaders_ip if is_on_leaders_host else towards_leader)

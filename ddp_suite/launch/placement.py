@@ -1,0 +1,110 @@
+"""Reading a process's rank from whichever launcher started it."""
+
+import importlib.util
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ddp_suite.errors import UserError, install_hint
+
+OWN = "ddp-suite"
+
+# Variables for rank, world size, local rank and local size. Launchers nest, so the innermost is first.
+_TORCHRUN = {"torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")}
+_MPI = {
+    name: tuple(f"{prefix}_COMM_WORLD_{part}" for part in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
+    for name, prefix in (("Open MPI", "OMPI"), ("MVAPICH", "MV2"))
+} | {
+    "PALS": ("PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
+    "MPICH or Intel MPI": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+}
+_SUBMITIT = {
+    "submitit": tuple(f"SUBMITIT_LOCAL_{part}" for part in ("GLOBALID", "NTASKS", "LOCALID", "NTASKS"))
+}
+_SLURM = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE")
+_FIRST_RESERVED_SLURM_STEP = 0xFFFFFFF0  # The batch, extern and interactive steps.
+
+
+@dataclass(frozen=True)
+class Placement:
+    launcher: str = OWN
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def under_mpi(self) -> bool:
+        return self.launcher in _MPI
+
+    @property
+    def on_one_host(self) -> bool:
+        return self.local_size == self.world_size
+
+
+def detect(environment: Mapping[str, str] = os.environ) -> Placement | None:
+    """None if no launcher made this process one of its ranks."""
+    for launcher, names in (_TORCHRUN | _MPI | _SUBMITIT | {"srun": _SLURM}).items():
+        if _started_by(launcher, names, environment):
+            placement = _read(launcher, names, environment)
+            # A batch system's only task is a place to start ranks from, as in `srun --pty bash`.
+            is_only_task = launcher in ("srun", "submitit") and placement.world_size == 1
+            return None if is_only_task else placement
+    return None
+
+
+def _started_by(launcher: str, names: tuple[str, ...], environment: Mapping[str, str]) -> bool:
+    rank, world_size, local_rank, _ = names
+    if rank not in environment:
+        return False
+    if launcher == "PALS":
+        return True
+    if launcher == "MPICH or Intel MPI" and local_rank not in environment and _SLURM[1] in environment:
+        return False  # `srun --mpi=pmi2` sets PMI_RANK too.
+    if launcher == "srun" and int(environment.get("SLURM_STEP_ID", 0)) >= _FIRST_RESERVED_SLURM_STEP:
+        return False
+    return world_size in environment
+
+
+def _read(launcher: str, names: tuple[str, ...], environment: Mapping[str, str]) -> Placement:
+    def number(name: str, default: int = 0) -> int:
+        try:
+            return int(environment.get(name, default))
+        except ValueError:
+            raise UserError(f"{name}={environment[name]!r} is not a number. Fix or unset it.") from None
+
+    rank, local_rank = number(names[0]), number(names[2])
+    world_size = number(names[1]) if names[1] in environment else mpi_world().Get_size()
+    if launcher == "srun":
+        local_size = _tasks_by_node(environment.get(names[3], str(world_size)))[number("SLURM_NODEID")]
+    else:
+        local_size = number(names[3], local_rank + 1)
+    if not 0 <= rank < world_size:
+        raise UserError(f"{names[0]}={rank} does not fit {names[1]}={world_size}. Fix or unset them.")
+    return Placement(launcher, rank, world_size, local_rank, local_size)
+
+
+def _tasks_by_node(text: str) -> list[int]:
+    """Slurm writes 4, 4, 2 as `4(x2),2`."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    return [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+
+
+def has_mpi4py() -> bool:
+    return importlib.util.find_spec("mpi4py") is not None
+
+
+def mpi_world() -> Any:
+    """MPI's world communicator. The first call initialises MPI."""
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(f"This needs mpi4py and an MPI library ({cause}). {install_hint('mpi')}") from error
+    return MPI.COMM_WORLD

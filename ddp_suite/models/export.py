@@ -1,0 +1,71 @@
+"""Models that run without this package. Each takes normalised images and gives logits."""
+
+import json
+import shutil
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from ddp_suite.data.preprocessing import Preprocessing
+from ddp_suite.errors import JobError, import_extra
+from ddp_suite.runs.files import write_file
+
+
+def example_input(preprocessing: Preprocessing, count: int = 2) -> Tensor:
+    shape = (count, preprocessing.channels, preprocessing.size, preprocessing.size)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def _metadata(preprocessing: Preprocessing, classes: list[str]) -> dict[str, str]:
+    return {"classes": json.dumps(classes), "preprocessing": json.dumps(asdict(preprocessing))}
+
+
+def save_safetensors(model: nn.Module, preprocessing: Preprocessing, classes: list[str], path: Path) -> None:
+    weights = {key: value.contiguous().clone() for key, value in model.state_dict().items()}
+    write_file(path, safetensors.torch.save(weights, _metadata(preprocessing, classes)))
+
+
+def save_onnx(model: nn.Module, preprocessing: Preprocessing, classes: list[str], path: Path) -> None:
+    """Written only once onnxruntime has given the model's own logits, at another batch size."""
+    import_extra("onnxscript", "onnx")
+    onnxruntime = import_extra("onnxruntime", "onnx")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They are about torch's own internals.
+        program = torch.onnx.export(
+            model,
+            (example_input(preprocessing),),
+            input_names=["images"],
+            output_names=["logits"],
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    program.model.metadata_props.update(_metadata(preprocessing, classes))
+    content, images = program.model_proto.SerializeToString(), example_input(preprocessing, 3)
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    with torch.no_grad():
+        expected, found = model(images), torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+    if not (error := (found - expected).abs().max()) <= 1e-3 * (1 + expected.abs().max()):
+        raise JobError(f"The ONNX model's logits are off by up to {error:.3g}, so it was not written.")
+    write_file(path, content)
+
+
+def save_mlflow_model(model: nn.Module, preprocessing: Preprocessing, classes: list[str], path: Path) -> None:
+    import mlflow.pytorch
+    from mlflow.models import infer_signature
+
+    shutil.rmtree(path, ignore_errors=True)  # A run that was extended has an older one.
+    images = example_input(preprocessing)
+    mlflow.pytorch.save_model(
+        model,
+        str(path),
+        input_example=images.numpy(),
+        signature=infer_signature(images.numpy(), model(images).numpy()),
+        pip_requirements=[f"torch=={torch.__version__.partition('+')[0]}"],
+        metadata=_metadata(preprocessing, classes),
+    )

@@ -1,0 +1,181 @@
+"""torchvision's ResNet, ResNeXt and VGG with their state-dict keys, and any timm model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from torch import Tensor, nn
+from torchvision import models as vision
+from torchvision.models.resnet import BasicBlock, Bottleneck
+
+from ddp_suite.data.preprocessing import Preprocessing
+from ddp_suite.errors import UserError, import_extra, suggest
+from ddp_suite.models.small import require_size
+from ddp_suite.models.weights import freeze_all_but_head, load_weights
+
+_RESNET_STAGES = {18: [2, 2, 2, 2], 34: [3, 4, 6, 3], 50: [3, 4, 6, 3], 101: [3, 4, 23, 3]}
+
+
+def resnet(
+    num_classes: int = 1000,
+    in_channels: int = 3,
+    depth: Literal[18, 34, 50, 101] = 50,
+    resnext: bool = False,
+    stem: Literal["imagenet", "small"] = "imagenet",
+    skip: bool = True,
+    zero_init_residual: bool = True,
+    pretrained: bool = False,
+    freeze: bool = False,
+) -> nn.Module:
+    """`stem="small"` is a 3x3 convolution with no stride or pooling. ResNeXt is 32x4d."""
+    if resnext and depth < 50:
+        raise UserError("ResNeXt has depth 50 or 101.")
+    blocks = (BasicBlock, _PlainBasicBlock) if depth < 50 else (Bottleneck, _PlainBottleneck)
+    model = vision.ResNet(
+        blocks[not skip],
+        _RESNET_STAGES[depth],
+        num_classes,
+        zero_init_residual=zero_init_residual and skip,  # With no skip, a zeroed block passes nothing.
+        groups=32 if resnext else 1,
+        width_per_group=4 if resnext else 64,
+    )
+    if stem == "small":
+        model.conv1, model.maxpool = _first_convolution(in_channels, 3, stride=1), nn.Identity()
+    elif in_channels != 3 and not pretrained:
+        model.conv1 = _first_convolution(in_channels, 7, stride=2)
+    if pretrained:
+        name = f"resnext{depth}_32x4d" if resnext else f"resnet{depth}"
+        _load_torchvision_weights(model, name, is_standard=stem == "imagenet" and skip)
+    return freeze_all_but_head(model) if freeze else model
+
+
+def _first_convolution(channels: int, kernel: int, stride: int) -> nn.Conv2d:
+    convolution = nn.Conv2d(channels, 64, kernel, stride, padding=kernel // 2, bias=False)
+    nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
+    return convolution
+
+
+class _WithoutSkip(nn.Module):
+    """A block with no addition, and so no projection shortcut."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.downsample = None
+
+    def forward(self, maps: Tensor) -> Tensor:
+        for number in (number for number in (1, 2, 3) if hasattr(self, f"conv{number}")):
+            maps = getattr(self, f"bn{number}")(getattr(self, f"conv{number}")(maps)).relu()
+        return maps
+
+
+class _PlainBasicBlock(_WithoutSkip, BasicBlock):  # type: ignore[misc]
+    pass
+
+
+class _PlainBottleneck(_WithoutSkip, Bottleneck):  # type: ignore[misc]
+    pass
+
+
+def vgg(
+    num_classes: int = 1000,
+    in_channels: int = 3,
+    image_size: int | None = 224,
+    depth: Literal[11, 13, 16, 19] = 16,
+    norm: bool = True,
+    head: Literal["imagenet", "small"] = "imagenet",
+    pretrained: bool = False,
+    freeze: bool = False,
+) -> nn.Module:
+    """`head="small"` is one linear layer, in place of the standard head's 120 million parameters."""
+    name, size = f"vgg{depth}{'_bn' if norm else ''}", image_size or 224
+    require_size(size, 16, "VGG")
+    if head == "small":
+        stages = vision.vgg.cfgs[{11: "A", 13: "B", 16: "D", 19: "E"}[depth]]
+        model = _SmallHeadVgg(vision.vgg.make_layers(stages, batch_norm=norm), num_classes)
+    else:
+        model = vision.get_model(name, num_classes=num_classes)
+    if size < 32:
+        model.features[-1] = nn.Identity()  # The fifth pooling would leave nothing.
+    if in_channels != 3 and not pretrained:
+        model.features[0] = nn.Conv2d(in_channels, 64, 3, padding=1)
+        _initialise_like_vgg(model.features[0])
+    if pretrained:
+        _load_torchvision_weights(model, name, is_standard=head == "imagenet")
+    return freeze_all_but_head(model) if freeze else model
+
+
+def _initialise_like_vgg(module: nn.Module) -> None:
+    if isinstance(module, nn.Conv2d) and module.bias is not None:
+        nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+        nn.init.zeros_(module.bias)
+
+
+class _SmallHeadVgg(nn.Module):
+    def __init__(self, features: nn.Sequential, num_classes: int) -> None:
+        super().__init__()
+        self.features = features.apply(_initialise_like_vgg)
+        self.classifier = nn.Linear(512, num_classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.classifier(self.features(images).mean(dim=(2, 3)))  # type: ignore[no-any-return]
+
+
+@contextmanager
+def _downloading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # Each hub client has errors of its own.
+        raise UserError(
+            f"Cannot get the pretrained {name}: {error}\nRun `ddp-suite prepare` with the same overrides "
+            "on a host with a network, or give a file as weights=FILE."
+        ) from error
+
+
+def _load_torchvision_weights(model: Any, name: str, is_standard: bool) -> None:
+    if not is_standard:
+        raise UserError(f"The pretrained {name} fits only the standard stem, skips and head.")
+    if name not in vision.list_models():
+        raise UserError(f"torchvision has no weights for {name}. Use model=timm model.name={name}.")
+    weights = vision.get_model_weights(name).DEFAULT
+    with _downloading(name):
+        state = weights.get_state_dict(check_hash=True, weights_only=True)
+    load_weights(model, state, name)
+    recipe = weights.transforms()
+    size, crop_fraction = recipe.crop_size[0], recipe.crop_size[0] / recipe.resize_size[0]
+    model.preprocessing = Preprocessing(
+        size, tuple(recipe.mean), tuple(recipe.std), crop_fraction, recipe.interpolation.value
+    )
+
+
+def timm(
+    name: str,
+    num_classes: int = 1000,
+    in_channels: int = 3,
+    image_size: int | None = None,
+    pretrained: bool = False,
+    freeze: bool = False,
+) -> nn.Module:
+    library = import_extra("timm", "timm")
+    options: dict[str, Any] = {"num_classes": num_classes, "in_chans": 3 if pretrained else in_channels}
+    if ":" not in name:
+        if not library.is_model(name):
+            raise UserError(f"timm has no model {name}. {suggest(name, library.list_models())}")
+        known = library.models.get_pretrained_cfg(name.partition(".")[0])
+        if image_size and known and known.fixed_input_size:
+            options["img_size"] = image_size
+    if pretrained:
+        with _downloading(name):
+            model = library.create_model(name, pretrained=True, **options)
+        recipe = library.data.resolve_model_data_config(model)
+        model.preprocessing = Preprocessing(
+            recipe["input_size"][-1],
+            tuple(recipe["mean"]),
+            tuple(recipe["std"]),
+            min(recipe["crop_pct"], 1.0),
+            recipe["interpolation"],
+        )
+    else:
+        model = library.create_model(name, **options)
+    return freeze_all_but_head(model) if freeze else model

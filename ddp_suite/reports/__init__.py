@@ -1,0 +1,1 @@
+"""Plots, tables and comparisons, from run folders alone."""

@@ -1,0 +1,199 @@
+"""Ranking runs, by the settings in which they differ."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ddp_suite.errors import some
+from ddp_suite.runs.config import flatten, is_under
+from ddp_suite.runs.files import write_csv
+from ddp_suite.runs.folder import Record, Result, RunFolder
+
+_NOT_SETTINGS = ("mlflow", "sweep", "resume", "choices", "dataset.root", "loader.cache_dir")
+_USED = {
+    "precision": lambda result: (result["backend"] or {}).get("precision"),
+    "per-rank batch": lambda result: result.get("batch_size_per_rank"),
+    "data": lambda result: result.get("data_fingerprint"),
+}
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    folder: RunFolder
+    result: Result
+    settings: dict[str, str]
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "RunSummary":
+        config = folder.read_config()
+        values = {key: value for key, value in flatten(config).items() if not is_under(key, _NOT_SETTINGS)}
+        return cls(folder, folder.read_result(), {k: str(v) for k, v in (config["choices"] | values).items()})
+
+    @cached_property
+    def records(self) -> list[Record]:
+        return self.folder.read_records()
+
+    @cached_property
+    def figures(self) -> dict[str, float | None]:
+        """Scores only of a finished run: one that stopped has none to compare."""
+        result = self.result
+        scores = result if result["status"] == "finished" else {}
+        best = [
+            r["elapsed"]
+            for r in self.records
+            if r["kind"] == "epoch" and r["epoch"] == scores.get("best_epoch")
+        ]
+        return {
+            **{
+                f"{s}_{q}": (scores.get(s) or {}).get(q)
+                for s in ("val", "test")
+                for q in ("accuracy", "loss")
+            },
+            "images_per_second": result["images_per_second"],
+            "seconds_to_best": best[-1] if best else None,
+            "parameters": result.get("parameters"),
+        }
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs that differ only in seed."""
+
+    settings: dict[str, str]
+    runs: list[RunSummary]
+
+    @property
+    def label(self) -> str:
+        named = (
+            value if "." not in key else f"{key}={value}" for key, value in self.settings.items() if value
+        )
+        return " ".join(named) or str(self.runs[0].result["name"])
+
+    @property
+    def status(self) -> str:
+        statuses = [run.result["status"] for run in self.runs]
+        kinds = sorted(set(statuses))
+        return kinds[0] if len(kinds) == 1 else ", ".join(f"{statuses.count(kind)} {kind}" for kind in kinds)
+
+    def values(self, figure: str) -> list[float]:
+        return [value for run in self.runs if (value := run.figures[figure]) is not None]
+
+    def mean(self, figure: str) -> float | None:
+        return statistics.fmean(values) if (values := self.values(figure)) else None
+
+    def spread(self, figure: str) -> float | None:
+        """The sample standard deviation."""
+        return statistics.stdev(values) if len(values := self.values(figure)) > 1 else None
+
+    def cell(self, figure: str, show: Callable[[float], str]) -> str:
+        mean, spread = self.mean(figure), self.spread(figure)
+        shows_spread = spread is not None and figure.endswith("accuracy")
+        return "-" if mean is None else show(mean) + (f" ± {show(spread or 0)}" if shows_spread else "")
+
+
+_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "val accuracy %": ("val_accuracy", lambda value: f"{100 * value:.2f}"),
+    "test accuracy %": ("test_accuracy", lambda value: f"{100 * value:.2f}"),
+    "images/s": ("images_per_second", "{:,.0f}".format),
+    "seconds to best": ("seconds_to_best", "{:,.1f}".format),
+    "parameters": ("parameters", "{:,.0f}".format),
+}
+
+
+class Comparison:
+    def __init__(self, folders: Iterable[RunFolder]) -> None:
+        self.runs = [RunSummary.read(folder) for folder in folders]
+        self.keys = _differing_keys([run.settings for run in self.runs])
+        has_val = any(run.figures["val_accuracy"] is not None for run in self.runs)
+        has_test = any(run.figures["test_accuracy"] is not None for run in self.runs)
+        self.split = "test" if has_test and not has_val else "val"
+        self.groups = sorted(self._group(), key=self._rank)
+
+    def _group(self) -> list[Group]:
+        keys, members = [key for key in self.keys if key != "seed"], defaultdict(list)
+        for run in self.runs:
+            # The same settings on other hardware or data are another measurement, not another seed.
+            used = (
+                [read(run.result) for read in _USED.values()],
+                (run.result["backend"] or {}).get("device_name"),
+            )
+            members[tuple(run.settings.get(key, "") for key in keys), str(used)].append(run)
+        return [Group(dict(zip(keys, values, strict=True)), runs) for (values, _), runs in members.items()]
+
+    def _rank(self, group: Group) -> tuple[bool, float]:
+        accuracy = group.mean(f"{self.split}_accuracy")
+        return accuracy is None, -(accuracy or 0)
+
+    def warnings(self) -> list[str]:
+        found = ["No run has a validation score, so the ranking is by test accuracy."] * (
+            self.split == "test"
+        )
+        for name, read in _USED.items():
+            places: dict[Any, list[int]] = defaultdict(list)
+            for place, group in enumerate(self.groups, 1):
+                for value in {read(run.result) for run in group.runs} - {None}:
+                    places[value].append(place)
+            if len(places) > 1:
+                listed = "; ".join(
+                    f"{value} in {some(f'#{p}' for p in rows)}" for value, rows in places.items()
+                )
+                found.append(f"These runs differ in {name}: {listed}.")
+        return found
+
+    def table(self) -> list[list[str]]:
+        """A header, then one row per group, best first."""
+        rows = [
+            [
+                str(place),
+                *group.settings.values(),
+                str(len(group.runs)),
+                *(group.cell(*column) for column in _COLUMNS.values()),
+                group.status,
+            ]
+            for place, group in enumerate(self.groups, 1)
+        ]
+        return [["#", *self.groups[0].settings, "runs", *_COLUMNS, "status"], *rows]
+
+    def as_text(self) -> str:
+        return "\n".join([format_table(self.table()), *self.warnings()])
+
+    def write_csv(self, path: Path) -> None:
+        """One row per run, best first."""
+        accuracy = f"{self.split}_accuracy"
+        runs = sorted(
+            self.runs, key=lambda run: (run.figures[accuracy] is None, -(run.figures[accuracy] or 0))
+        )
+        rows = (
+            [
+                place,
+                *(run.settings.get(key) for key in self.keys),
+                *run.figures.values(),
+                *(run.result[key] for key in ("status", "world_size")),
+                str(run.folder.path),
+            ]
+            for place, run in enumerate(runs, 1)
+        )
+        header = ["rank", *self.keys, *runs[0].figures, "status", "world_size", "folder"]
+        write_csv(path, [header, *rows])
+
+
+def _differing_keys(settings: list[dict[str, str]]) -> list[str]:
+    """Leaves out what follows from a choice: `model.depth` says nothing beside `model`."""
+
+    def varies_by_itself(key: str) -> bool:
+        group, values = key.partition(".")[0], defaultdict(set)
+        for own in settings:
+            values[own.get(group) if group != key else None].add(own.get(key))
+        return any(len(found) > 1 for found in values.values())
+
+    return [key for key in dict.fromkeys(key for own in settings for key in own) if varies_by_itself(key)]
+
+
+def format_table(rows: list[list[str]]) -> str:
+    rows = [["".join(c if c.isprintable() else "?" for c in cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

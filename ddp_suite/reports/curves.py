@@ -1,0 +1,27 @@
+"""One run's learning curves."""
+
+from matplotlib.ticker import MaxNLocator
+
+from ddp_suite.reports.figures import drawing, shorten
+from ddp_suite.runs.folder import Record, RunFolder
+
+
+def series(records: list[Record], metric: str, against: str = "epoch") -> tuple[list[float], list[float]]:
+    """`against` is `epoch` or `elapsed`."""
+    points = [r for r in records if r["kind"] == "epoch" and r["metrics"].get(metric) is not None]
+    return [point[against] for point in points], [point["metrics"][metric] for point in points]
+
+
+def draw_curves(folder: RunFolder) -> None:
+    records = folder.read_records()
+    with drawing(folder.path / "curves.png", 10, 3.8) as figure:
+        figure.suptitle(shorten(folder.read_result()["name"] or "", 100))
+        for axes, quantity in zip(figure.subplots(1, 2), ("loss", "accuracy"), strict=True):
+            for colour, split in enumerate(("train", "val", "test")):
+                epochs, values = series(records, f"{split}_{quantity}")
+                if epochs:
+                    axes.plot(epochs, values, marker=".", color=f"C{colour}", label=split)
+            axes.set(xlabel="epoch", ylabel=quantity)
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            if axes.lines:
+                axes.legend()

@@ -1,0 +1,1 @@
+"""The formats of run and sweep folders. Nothing here imports torch."""

@@ -1,0 +1,92 @@
+"""Writing files so that a crash or a full disk never leaves half of one."""
+
+import csv
+import io
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from ddp_suite.errors import JobError, UserError
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Replace `path`, durably, if the block succeeds. Each path has one writer at a time."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+    folder = os.open(path.parent, os.O_RDONLY)
+    with suppress(OSError):  # Some network file systems cannot sync a folder.
+        os.fsync(folder)
+    os.close(folder)
+
+
+def write_file(path: Path, content: str | bytes | memoryview) -> None:
+    try:
+        with atomic_write(path) as file:
+            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+    except OSError as error:
+        raise JobError(f"Cannot write {path}: {error.strerror}. Any earlier copy is intact.") from error
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """JSON has no NaN or infinity: they become null."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: finite(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return [finite(inner) for inner in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), indent=indent, allow_nan=False)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_file(path, strict_json(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The file's object, or an empty one if there is no file."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}.") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} is damaged: it holds no JSON object.")
+    return value
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def as_text(cell: object) -> object:
+        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if is_formula else cell
+
+    text = io.StringIO()
+    csv.writer(text).writerows([as_text(cell) for cell in row] for row in rows)
+    write_file(path, text.getvalue())
+
+
+def check_format(path: Path, version: object, newest: int) -> None:
+    if not isinstance(version, int):
+        raise UserError(f"{path} was not written by ddp-suite: it has no format_version.")
+    if version > newest:
+        raise UserError(
+            f"{path} has format {version}, newer than this ddp-suite reads ({newest}). Upgrade ddp-suite."
+        )

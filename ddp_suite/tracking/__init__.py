@@ -1,0 +1,1 @@
+"""Sending run and sweep folders to MLflow. Only `sender` imports it."""

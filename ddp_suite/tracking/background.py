@@ -1,0 +1,65 @@
+"""The handle on the process that sends folders to MLflow.
+
+It is a process and not a thread, so it takes no time from training, can be ended when a server hangs, and
+outlives a killed run long enough to say so. One serves a whole sweep; forked ranks share their parent's.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from ddp_suite.runs.files import read_json
+from ddp_suite.runs.folder import RunFolder
+from ddp_suite.tracking.destination import Destination
+
+_process: subprocess.Popen[bytes] | None = None
+_owner = 0
+
+
+def start() -> None:
+    """Starting early lets MLflow's import overlap torch's."""
+    global _process, _owner
+    if _process is None:
+        _owner = os.getpid()
+        _process = subprocess.Popen(
+            [sys.executable, "-m", "ddp_suite.tracking.follower"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,  # Out of reach of the signals that stop the run.
+        )
+
+
+def follow(folder: Path, destination: Destination) -> None:
+    """Have a run or sweep folder sent now, and from then on until it has ended."""
+    start()
+    assert _process and _process.stdin
+    request = {"folder": str(folder), "destination": asdict(destination) | {"tracking_uri": destination.uri}}
+    with suppress(OSError):
+        _process.stdin.write(json.dumps(request).encode() + b"\n")
+
+
+def finish() -> None:
+    """Wait for the rest to be sent. The process itself gives up after `mlflow.wait_seconds`."""
+    global _process
+    if _process is None or _owner != os.getpid():
+        return
+    process, _process = _process, None
+    assert process.stdin
+    with suppress(OSError):
+        process.stdin.write(b"\n")  # Not just the end of input: a forked process may hold the pipe too.
+    process.stdin.close()
+    process.wait()
+
+
+def undelivered(folder: RunFolder) -> str | None:
+    """Why MLflow does not have the whole run, or None if it has."""
+    delivery, result = read_json(folder.delivery_file), folder.read_result()
+    if delivery.get("sent") == [result["status"], result["steps"]]:
+        return None
+    return str(delivery.get("error") or "it did not answer within mlflow.wait_seconds")

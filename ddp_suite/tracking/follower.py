@@ -1,0 +1,86 @@
+"""The background process: reads folders to follow from standard input, and keeps sending them."""
+
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ddp_suite.errors import JobError
+from ddp_suite.launch.signals import STOP_SIGNALS
+from ddp_suite.runs.files import read_json, write_json
+from ddp_suite.runs.folder import RunFolder
+from ddp_suite.runs.sweep import SweepFolder
+from ddp_suite.tracking.destination import Destination
+
+if TYPE_CHECKING:
+    from ddp_suite.tracking.sender import RunSender, SweepSender
+
+_SECONDS_BETWEEN_ROUNDS = 5
+Request = tuple[Path, Destination]
+
+
+def _read_requests(requests: "queue.Queue[Request | None]") -> None:
+    """When input ends, the job is over or dead, and the rest has a bounded time."""
+    followed: dict[Path, Destination] = {}
+    while line := sys.stdin.readline().strip():
+        message = json.loads(line)
+        path, destination = Path(message["folder"]), Destination(**message["destination"])
+        followed[path] = destination
+        requests.put((path, destination))
+    for path in followed:
+        with suppress(JobError):
+            RunFolder(path).close_if_abandoned("failed", "The run's process ended without a word.")
+            if SweepFolder(path).read().get("status") == "running":
+                SweepFolder(path).update(status="interrupted")
+    requests.put(None)
+    time.sleep(max((destination.wait_seconds for destination in followed.values()), default=0))
+    os._exit(0)
+
+
+def _follow(requests: "queue.Queue[Request | None]") -> None:
+    from ddp_suite.tracking import sender
+
+    waiting: dict[Path, Destination] = {}
+    senders: dict[Path, RunSender | SweepSender] = {}
+    is_last_round = False
+    while not is_last_round:
+        with suppress(queue.Empty):
+            request = requests.get(timeout=_SECONDS_BETWEEN_ROUNDS)
+            while request:
+                waiting.update([request])
+                request = requests.get(timeout=0.1)
+            is_last_round = True
+        for path, destination in list(waiting.items()):
+            try:
+                if path not in senders:
+                    senders[path] = sender.open_sender(path, sender.Store(destination))
+                if senders[path].send():
+                    del waiting[path], senders[path]
+            except Exception as error:  # Whatever it is, the next round starts afresh.
+                senders.pop(path, None)
+                _note_error(RunFolder(path), sender.describe_error(error))
+
+
+def _note_error(folder: RunFolder, error: str) -> None:
+    with suppress(JobError):
+        if folder.holds_run():
+            write_json(folder.delivery_file, read_json(folder.delivery_file) | {"error": error})
+
+
+def main() -> None:
+    for number in STOP_SIGNALS:  # A batch system signals every process of a job.
+        signal.signal(number, signal.SIG_IGN)
+    requests: queue.Queue[Request | None] = queue.Queue()
+    threading.Thread(target=_read_requests, args=(requests,), daemon=True).start()
+    _follow(requests)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

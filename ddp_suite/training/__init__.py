@@ -1,0 +1,22 @@
+"""The loop, gradient sync, schedules, metrics and checkpoints."""
+
+from ddp_suite.training.callback import Callback
+from ddp_suite.training.exact import ExactSync
+from ddp_suite.training.loss import CrossEntropy
+from ddp_suite.training.schedules import constant, cosine, exponential, one_cycle, step
+from ddp_suite.training.sync import AllReduceSync, DdpSync
+from ddp_suite.training.trainer import Trainer
+
+__all__ = [
+    "AllReduceSync",
+    "Callback",
+    "CrossEntropy",
+    "DdpSync",
+    "ExactSync",
+    "Trainer",
+    "constant",
+    "cosine",
+    "exponential",
+    "one_cycle",
+    "step",
+]

@@ -1,0 +1,97 @@
+"""Checkpoint files: tensors and plain values only, so that loading one runs no code."""
+
+import io
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ddp_suite.data.preprocessing import Preprocessing
+from ddp_suite.errors import UserError
+from ddp_suite.runs.files import check_format, write_file
+from ddp_suite.runs.folder import FORMAT_VERSION, RunFolder
+
+Checkpoint = dict[str, Any]
+Weights = dict[str, Tensor]
+
+
+def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    content = io.BytesIO()  # Writing through torch would hide a full disk behind an assertion.
+    torch.save(_portable({"format_version": FORMAT_VERSION, **checkpoint}), content)
+    write_file(path, content.getbuffer())
+
+
+def _portable(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().cpu().clone(memory_format=torch.contiguous_format)
+    if isinstance(value, dict):
+        return {key: _portable(inner) for key, inner in value.items()}
+    return [_portable(inner) for inner in value] if isinstance(value, list) else value
+
+
+def find_checkpoint(path: Path) -> Path:
+    """A run folder stands for its best weights, or its last if it has not picked any."""
+    if not path.is_dir():
+        return path
+    for candidate in (
+        RunFolder(path).checkpoint("best"),
+        path / "best.pt",
+        RunFolder(path).checkpoint("last"),
+    ):
+        if candidate.exists():
+            return candidate
+    raise UserError(f"{path} has no checkpoints/best.pt. Give a run folder or a checkpoint file.")
+
+
+def _load(path: Path) -> Any:
+    if not path.is_file():
+        raise UserError(f"There is no file {path}.")
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                if part := archive.testzip():  # torch does not check, and would load flipped bits.
+                    raise ValueError(f"{part} fails its checksum")
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{path} is damaged, or holds objects other than tensors and plain values. It was not loaded, "
+            "because that could run code. If you trust it, save its state dict to a new file."
+        ) from error
+    except Exception as error:  # A damaged file can fail in any way.
+        raise UserError(f"{path} is damaged or is not a checkpoint: {str(error).split('. ')[0]}.") from error
+
+
+def load_checkpoint(path: Path) -> Checkpoint:
+    checkpoint = _load(path)
+    check_format(
+        path, checkpoint.get("format_version") if isinstance(checkpoint, dict) else None, FORMAT_VERSION
+    )
+    if missing := {"model", "classes", "config", "preprocessing"} - set(checkpoint):
+        raise UserError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}.")
+    return dict(checkpoint)
+
+
+def load_any_weights(path: Path) -> Checkpoint:
+    """Our checkpoint, or else `{"model": ...}` with the state dict found in the file."""
+    content = _load(path)
+    if isinstance(content, dict) and "format_version" in content and "classes" in content:
+        return load_checkpoint(path)
+    if isinstance(content, dict):
+        for state in (
+            content,
+            *map(content.get, ("model", "state_dict", "model_state_dict", "model_state", "net")),
+        ):
+            if state and isinstance(state, dict) and all(isinstance(v, Tensor) for v in state.values()):
+                return {"model": state}
+    raise UserError(f"{path} holds no state dict, alone or under `model` or `state_dict`.")
+
+
+def stored_preprocessing(checkpoint: Checkpoint) -> Preprocessing:
+    stored = checkpoint["preprocessing"]
+    return Preprocessing(**stored | {"mean": tuple(stored["mean"]), "std": tuple(stored["std"])})

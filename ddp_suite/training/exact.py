@@ -1,0 +1,87 @@
+"""The same bits on any number of ranks.
+
+Floating-point sums depend on their order, so the order is fixed: shard 0, shard 1, and so on. In each
+round every rank computes one shard, and sends each rank the slice of the gradient that this rank adds up.
+That costs at most three more copies of the model, however many shards there are.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from pydantic import PositiveInt
+from torch import nn
+
+from ddp_suite.backends import Backend, Runtime
+from ddp_suite.data.order import Shard
+from ddp_suite.errors import UserError
+from ddp_suite.training.stopwatch import Stopwatch
+from ddp_suite.training.sync import FlatBuffer, GradientSync
+
+
+@dataclass
+class ExactSync(GradientSync):
+    shards: PositiveInt = 4
+
+    def configure(self, backend: Backend) -> None:
+        if backend.sync_batchnorm:
+            raise UserError("sync=exact normalises each shard alone. Turn off backend.sync_batchnorm.")
+        backend.deterministic = True
+        if backend.threads == "auto":  # Kernels split their sums by thread.
+            backend.threads = 1
+
+    def shards_per_step(self, batch_size: int, micro_batch_size: int | None, ranks: int) -> int:
+        if self.shards % ranks:
+            raise UserError(f"sync.shards={self.shards} must be a multiple of the rank count, {ranks}.")
+        if 2 * self.shards > batch_size:
+            raise UserError(f"sync.shards={self.shards} needs a global batch of at least {2 * self.shards}.")
+        if micro_batch_size and micro_batch_size * self.shards < batch_size:
+            raise UserError(
+                "Under sync=exact a shard is the micro-batch: raise sync.shards to make it smaller."
+            )
+        return self.shards
+
+    def attach(self, model: nn.Module, runtime: Runtime, stopwatch: Stopwatch) -> nn.Module:
+        super().attach(model, runtime, stopwatch)
+        saved, ranks = model.state_dict().keys(), runtime.team.size
+        self._model, self._buffer_names = model, [name for name, _ in model.named_buffers() if name in saved]
+        self._flat = FlatBuffer([*self._parameters, *self._buffers()], multiple_of=ranks)
+        self._received = torch.empty_like(self._flat.whole) if ranks > 1 else self._flat.whole
+        self._own_total = torch.zeros_like(self._flat.whole.view(ranks, -1)[0])
+        return model
+
+    def _buffers(self) -> list[torch.Tensor]:
+        buffers = dict(self._model.named_buffers())
+        return [buffers[name] for name in self._buffer_names if buffers[name].dtype != torch.bool]
+
+    @contextmanager
+    def computing(self, shard: Shard) -> Iterator[None]:
+        """Every shard starts from the step's running statistics, and its change to them is averaged."""
+        before = [buffer.clone() for buffer in self._buffers()]
+        yield
+        self._stopwatch.lap("compute")
+        share, changes = len(shard.samples) / max(1, shard.step_size), []
+        for buffer, old in zip(self._buffers(), before, strict=True):
+            changes.append(torch.where(buffer == old, 0, buffer - old).float() * share)
+            buffer.copy_(old)
+        self._flat.fill(self._gradients() + changes)
+        for parameter in self._parameters:
+            parameter.grad = None
+        self._stopwatch.lap("sync_issue")
+        if self._runtime.team.size > 1:
+            self._runtime.collectives.all_to_all(self._received, self._flat.whole)
+        for part in self._received.view(self._runtime.team.size, -1):
+            self._own_total += part
+        self._stopwatch.lap("sync_wait")
+
+    def finish(self) -> None:
+        if self._runtime.team.size > 1:
+            self._runtime.collectives.all_gather(self._flat.whole, self._own_total)
+        else:
+            self._flat.whole.copy_(self._own_total)
+        self._own_total.zero_()
+        self._flat.become_gradients(self._parameters)
+        for buffer, change in zip(self._buffers(), self._flat.views[len(self._parameters) :], strict=True):
+            buffer += (change if buffer.is_floating_point() else change.round()).to(buffer.dtype)
+        self._stopwatch.lap("sync_wait")

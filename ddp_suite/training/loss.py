@@ -1,0 +1,39 @@
+"""Training losses. Any module that maps logits and labels to a mean or a loss per image will do."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor, nn
+
+from ddp_suite.errors import UserError, some
+
+
+class CrossEntropy(nn.CrossEntropyLoss):
+    """With class weights it still divides by the images, so that how a batch is cut cannot matter."""
+
+    def __init__(
+        self,
+        class_counts: Mapping[str, int],
+        label_smoothing: Annotated[float, Field(ge=0, le=1)] = 0.0,
+        class_weights: Literal["balanced"]
+        | list[NonNegativeFloat]
+        | dict[str, NonNegativeFloat]
+        | None = None,
+    ) -> None:
+        weights = None if class_weights is None else _weights(class_weights, class_counts)
+        super().__init__(weights, reduction="none", label_smoothing=label_smoothing)
+
+
+def _weights(wanted: str | list[float] | dict[str, float], counts: Mapping[str, int]) -> Tensor:
+    if isinstance(wanted, str):  # Every class weighs the same, and the average image weighs 1.
+        per_class = sum(counts.values()) / sum(count > 0 for count in counts.values())
+        return torch.tensor([per_class / count if count else 0.0 for count in counts.values()])
+    if isinstance(wanted, dict):
+        if unknown := set(wanted) - set(counts):
+            raise UserError(f"loss.class_weights names {some(unknown)}, but the classes are {some(counts)}.")
+        wanted = [wanted.get(name, 1.0) for name in counts]
+    if len(wanted) != len(counts):
+        raise UserError(f"loss.class_weights has {len(wanted)} weights for {len(counts)} classes.")
+    return torch.tensor(wanted, dtype=torch.float32)

@@ -1,0 +1,50 @@
+"""The `trainer` section of the config."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from ddp_suite.errors import UserError
+
+_BatchSize = Annotated[int, Field(ge=2)]  # BatchNorm cannot train on one image.
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    epochs: PositiveInt
+    batch_size: _BatchSize
+    max_steps: PositiveInt | None = None
+    batch_size_per_rank: PositiveInt | None = None
+    micro_batch_size: _BatchSize | None = None
+    eval_batch_size: PositiveInt | None = None
+    clip_grad_norm: PositiveFloat | None = None
+    time_limit: PositiveFloat | str | None = None
+    checkpoint_every_steps: PositiveInt | None = None
+    checkpoint_every_minutes: PositiveFloat | None = 10
+    eval_every_epochs: PositiveInt = 1
+    eval_at_start: bool = False
+    eval_split: Literal["val", "test"] = "val"
+    log_every_steps: PositiveInt = 50
+
+    def __post_init__(self) -> None:
+        self.time_limit_seconds()
+
+    def global_batch_size(self, ranks: int) -> int:
+        size = self.batch_size_per_rank * ranks if self.batch_size_per_rank else self.batch_size
+        if size < 2:
+            raise UserError("A global batch needs at least 2 images. Raise trainer.batch_size_per_rank.")
+        return size
+
+    def evaluation_batch_size(self, global_batch_size: int) -> int:
+        return self.eval_batch_size or min(self.micro_batch_size or 256, max(global_batch_size, 64), 256)
+
+    def time_limit_seconds(self) -> float:
+        if not isinstance(self.time_limit, str):
+            return self.time_limit or float("inf")
+        if match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd])", self.time_limit):
+            return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+        if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", self.time_limit):
+            return int(match[1]) * 3600 + int(match[2]) * 60 + int(match[3])
+        raise UserError(f"trainer.time_limit={self.time_limit} must be seconds, or like 90m, 2h or 1:30:00.")

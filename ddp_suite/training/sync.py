@@ -1,0 +1,141 @@
+"""Ways to add up the ranks' gradients.
+
+Each shard's loss is already divided by the images in the whole step, so the sum is the average.
+"""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from pydantic import PositiveFloat
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ddp_suite.backends import Backend, Runtime
+from ddp_suite.data.order import Shard
+from ddp_suite.training.stopwatch import Stopwatch
+
+# Only rank 0's running statistics are scored and saved, so nothing needs sending. torch renamed the option.
+_HAS_NEW_NAME = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+_KEEP_OWN_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if _HAS_NEW_NAME else "broadcast_buffers": False}
+
+
+class GradientSync:
+    def configure(self, backend: Backend) -> None:
+        """Pin or refuse backend settings, before it starts."""
+
+    def shards_per_step(self, batch_size: int, micro_batch_size: int | None, ranks: int) -> int:
+        per_rank = -(-batch_size // ranks)
+        return ranks * -(-per_rank // (micro_batch_size or per_rank))
+
+    def attach(self, model: nn.Module, runtime: Runtime, stopwatch: Stopwatch) -> nn.Module:
+        """Returns the module to call."""
+        self._runtime, self._stopwatch = runtime, stopwatch
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return model
+
+    @contextmanager
+    def computing(self, shard: Shard) -> Iterator[None]:
+        """Around one shard's forward and backward pass."""
+        yield
+        self._stopwatch.lap("compute")
+
+    def finish(self) -> None:
+        """After the last shard. Leaves the step's gradient in every rank's parameters."""
+
+    def _gradients(self) -> list[Tensor]:
+        for parameter in self._parameters:
+            if parameter.grad is None:  # Unused here, but maybe not on another rank.
+                parameter.grad = torch.zeros_like(parameter)
+        return [parameter.grad for parameter in self._parameters]  # type: ignore[misc]
+
+
+@dataclass
+class DdpSync(GradientSync):
+    """torch's DistributedDataParallel, which sums buckets of gradients during the backward pass."""
+
+    bucket_mb: PositiveFloat = 25
+    find_unused_parameters: bool = False
+    compress_bf16: bool = False
+
+    def attach(self, model: nn.Module, runtime: Runtime, stopwatch: Stopwatch) -> nn.Module:
+        super().attach(model, runtime, stopwatch)
+        self._wrapper: DistributedDataParallel | None = None
+        if runtime.team.size == 1:
+            return model
+        self._wrapper = DistributedDataParallel(
+            model,
+            bucket_cap_mb=self.bucket_mb,  # type: ignore[arg-type]
+            find_unused_parameters=self.find_unused_parameters,
+            gradient_as_bucket_view=True,
+            **_KEEP_OWN_BUFFERS,
+        )
+        self._wrapper.register_comm_hook(self, DdpSync._sum_bucket)
+        return self._wrapper
+
+    def _sum_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        self._stopwatch.lap("compute")
+        gradients = bucket.buffer()
+        sent = gradients.bfloat16() if self.compress_bf16 else gradients
+        future = self._runtime.collectives.future_sum(sent)
+        self._stopwatch.lap("sync_issue")
+
+        def unpack(done: torch.futures.Future[Any]) -> Tensor:
+            done.value()  # Raises if the sum failed.
+            return gradients if sent is gradients else gradients.copy_(sent)
+
+        return future.then(unpack)
+
+    @contextmanager
+    def computing(self, shard: Shard) -> Iterator[None]:
+        with self._wrapper.no_sync() if self._wrapper and not shard.is_last else nullcontext():
+            yield
+        self._stopwatch.lap("sync_wait" if self._wrapper and shard.is_last else "compute")
+
+
+@dataclass
+class AllReduceSync(GradientSync):
+    """No wrapper: asynchronous all-reduces after the backward pass, one in all or one per parameter."""
+
+    flatten: bool = True
+
+    def attach(self, model: nn.Module, runtime: Runtime, stopwatch: Stopwatch) -> nn.Module:
+        super().attach(model, runtime, stopwatch)
+        self._flat = FlatBuffer(self._parameters) if runtime.team.size > 1 else None
+        return model
+
+    def finish(self) -> None:
+        if self._flat is None:
+            return
+        self._flat.fill(self._gradients())
+        parts = [self._flat.whole] if self.flatten else self._flat.parts
+        waits = [self._runtime.collectives.start_sum(part) for part in parts]
+        self._stopwatch.lap("sync_issue")
+        for wait in waits:
+            wait()
+        self._flat.become_gradients(self._parameters)
+        self._stopwatch.lap("sync_wait")
+
+
+class FlatBuffer:
+    """One float32 vector with a view shaped, and laid out in memory, like each of some tensors."""
+
+    def __init__(self, like: Sequence[Tensor], multiple_of: int = 1) -> None:
+        sizes = [tensor.numel() for tensor in like]
+        self.whole = torch.zeros(sum(sizes) + -sum(sizes) % multiple_of, device=like[0].device)
+        self.parts = list(self.whole[: sum(sizes)].split(sizes))
+        self.views = [
+            part.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
+            for part, tensor in zip(self.parts, like, strict=True)
+        ]
+
+    def fill(self, tensors: list[Tensor]) -> None:
+        torch._foreach_copy_(self.views, tensors)
+
+    def become_gradients(self, parameters: Sequence[Tensor]) -> None:
+        for parameter, view in zip(parameters, self.views, strict=False):
+            parameter.grad = view.to(parameter.dtype)
