@@ -7,7 +7,7 @@ train: .venv/.core
 	.venv/bin/python train.py $(ARGS)
 
 test: .venv/.dev
-	.venv/bin/python -m pytest -n 2 $(ARGS)
+	.venv/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	.venv/bin/ruff check .

@@ -1,5 +1,5 @@
 defaults:
-  - override /augment: crop_flip
+  - override /augment@_global_.augment: crop_flip
 
 _target_: ddp_suite.data.cifar100
 mirrors:

@@ -1,6 +1,6 @@
 defaults:
-  - override /augment: crop_flip
+  - override /augment@_global_.augment: crop_flip
 
 _target_: ddp_suite.data.folder
-root: ???
+root: null
 labels: labels.csv

@@ -1,4 +1,4 @@
 defaults:
-  - override /augment: resized_crop
+  - override /augment@_global_.augment: resized_crop
 
 _target_: ddp_suite.data.imagenet

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -109,7 +109,7 @@ class Backend:
             device_id=runtime.device if library in ("nccl", "xccl") else None,
         )
         group = dist.group.WORLD if library == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
-        runtime.team = Team(placement, group)
+        runtime.team = Team(placement, cast(dist.ProcessGroup, group))
         precisions = set(runtime.team.gather(runtime.precision))
         if len(precisions) > 1:
             raise UserError(f"The hosts would train in {sorted(precisions)}. Set backend.precision.")

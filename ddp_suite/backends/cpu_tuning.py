@@ -70,7 +70,8 @@ class _KernelWindows(torch.autograd.Function):
 def use_matmul_convolutions(model: nn.Module, enabled: bool) -> None:
     for module in model.modules():
         if (
-            type(module) in (nn.Conv2d, MatmulConv2d)
+            isinstance(module, nn.Conv2d)
+            and type(module) in (nn.Conv2d, MatmulConv2d)  # Any other subclass has a forward of its own.
             and (module.kernel_size, module.padding) in (((1, 1), (0, 0)), ((3, 3), (1, 1)))
             and (module.groups, module.dilation, module.padding_mode) == (1, (1, 1), "zeros")
         ):

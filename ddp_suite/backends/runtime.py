@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ddp_suite.backends.collectives import Collectives
-from ddp_suite.backends.cpu_tuning import use_matmul_convolutions
+from ddp_suite.backends.cpu_tuning import MatmulConv2d, use_matmul_convolutions
 from ddp_suite.backends.devices import Cpu
 from ddp_suite.backends.intel import IPEX
 from ddp_suite.launch.team import Team
@@ -78,10 +78,11 @@ class Runtime:
 
     def place(self, model: nn.Module) -> nn.Module:
         model.to(self.device)
-        for module in model.modules():
-            if isinstance(module, nn.Conv2d):  # Other 4-d parameters may be viewed, so they stay as they are.
-                module.to(memory_format=self.memory_format)  # type: ignore[call-overload]
         use_matmul_convolutions(model, self.matmul_convolutions)
+        # Only convolutions: a model may `view` its other 4-d parameters.
+        for module in (module for module in model.modules() if isinstance(module, nn.Conv2d)):
+            is_matrix = isinstance(module, MatmulConv2d) and module.kernel_size == (1, 1)
+            module.to(memory_format=torch.contiguous_format if is_matrix else self.memory_format)
         return model
 
     def for_training(self, model: nn.Module) -> nn.Module:

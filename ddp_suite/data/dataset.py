@@ -19,6 +19,7 @@ class Dataset:
     fingerprint: str = ""
     workers: int | None = None
     """Loader processes per rank, or None to choose."""
+    skipped_files: int = 0
 
     def class_counts(self) -> dict[str, int]:
         counts = np.bincount(self.splits["train"].labels, minlength=len(self.classes))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ddp_suite.errors import UserError
 
@@ -35,7 +35,7 @@ def open_image(path: str) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError:
         raise _broken(path, f"it has more than {MAX_PIXELS:,} pixels") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise _broken(path, f"it is none of {', '.join(_FORMATS)}") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise _broken(path, str(error)) from error

@@ -38,7 +38,7 @@ class ArrayImages(Images):
 
     def __init__(self, pixels: Pixels | Tensor, labels: Sequence[int] | Indices) -> None:
         stack = torch.as_tensor(
-            np.require(pixels, requirements="CW") if isinstance(pixels, np.ndarray) else pixels
+            np.require(pixels, requirements=["C", "W"]) if isinstance(pixels, np.ndarray) else pixels
         )
         self.pixels = stack[..., None] if stack.dim() == 3 else stack
         self.labels = np.array(labels, dtype=np.int64)

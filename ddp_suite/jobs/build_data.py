@@ -42,6 +42,8 @@ class DataBuilder:
     """Making one only checks the settings."""
 
     def __init__(self, config: Config, started: float = 0) -> None:
+        if config["dataset"].get("root") is None:
+            raise UserError("dataset.root needs a value: add dataset.root=FOLDER to the command.")
         self.settings = settings(DatasetSettings, "dataset", config["dataset"])
         self._target = find_target("dataset", config["dataset"], shared=DatasetSettings, offered=["root"])
         loader = settings(LoaderSettings, "loader", config["loader"])
@@ -50,6 +52,7 @@ class DataBuilder:
         self._cache = (
             Cache(folder, True, started) if loader.cache == "rebuild" else Cache(folder, loader.cache)
         )
+        self._skipped_files = 0
         self._name = f"{config['dataset']['_target_']} {self.settings.root} {self._target.arguments}"
 
     def read(self) -> Source:
@@ -65,6 +68,7 @@ class DataBuilder:
                 raise UserError(f"{name} has labels outside 0 to {len(source.classes) - 1}, its classes.")
             if self.settings.skip_broken and isinstance(images, FileImages):
                 splits[name] = self._cache.without_broken(images, f"{self._name} {name}")
+                self._skipped_files += len(images) - len(splits[name])
         if not splits.get("train"):
             raise UserError(f"The data in {self.settings.root} has no readable training images.")
         return source.with_splits(splits)
@@ -103,4 +107,6 @@ class DataBuilder:
         splits = {
             name: cached(name, images) for name, images in source.splits().items() if only in (None, name)
         }
-        return Dataset(source.classes, splits, preprocessing, source.fingerprint(), self._workers)
+        return Dataset(
+            source.classes, splits, preprocessing, source.fingerprint(), self._workers, self._skipped_files
+        )

@@ -18,16 +18,15 @@ def prepare(arguments: Arguments) -> int:
     config = without_recipe_leftovers(plain(compose(arguments.overrides)), arguments.overrides)
     config = with_absolute_paths(config, Path.cwd())
     data = DataBuilder(config)
-    for images in data.cut(data.read()).splits().values():
-        if (
-            isinstance(images, FileImages)
-            and not data.settings.skip_broken
-            and (broken := find_broken(images))
-        ):
-            raise UserError(
-                f"{len(broken)} files cannot be read: {some(map(images.path, broken), 50)}. "
-                "Fix or remove them, or set dataset.skip_broken=true."
-            )
+    splits = data.cut(data.read()).splits().values()
+    unchecked = [
+        images for images in splits if isinstance(images, FileImages) and not data.settings.skip_broken
+    ]
+    if broken := [files.path(sample) for files in unchecked for sample in find_broken(files)]:
+        raise UserError(
+            f"{len(broken)} files cannot be read: {some(broken, 50)}. "
+            "Fix or remove them, or set dataset.skip_broken=true."
+        )
     dataset = build_recipe(Job("train", config, "", arguments.command), ranks=1).dataset
     for name, images in dataset.splits.items():
         how = {"CachedImages": "cached", "FileImages": "read from files"}.get(

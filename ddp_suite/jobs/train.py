@@ -13,7 +13,7 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_suite.errors import UserError
+from ddp_suite.errors import JobError, UserError
 from ddp_suite.jobs import resuming
 from ddp_suite.jobs.arguments import Arguments, parse, quote
 from ddp_suite.jobs.composing import (
@@ -76,11 +76,25 @@ def job_config(composed: DictConfig) -> Config:
     return with_absolute_paths(config, Path(node.runtime.cwd))
 
 
+class _Escape(BaseException):
+    """Carries an error past Hydra, which would add words of its own and finish the sweep first."""
+
+
 def _call_hydra(arguments: Arguments, extra: list[str], task: Callable[[DictConfig], Any]) -> None:
+    def escaping(composed: DictConfig) -> Any:
+        try:
+            return task(composed)
+        except JobError as error:
+            if HydraConfig.get().launcher._target_.endswith("BasicLauncher"):
+                raise _Escape(error) from None
+            raise
+
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra prints errors its own way, and exits.
     typed, sys.argv = sys.argv, [sys.argv[0], *arguments.flags, *arguments.overrides, *extra]
     try:
-        hydra.main(str(CONF), "config", version_base="1.3")(task)()
+        hydra.main(str(CONF), "config", version_base="1.3")(escaping)()
+    except _Escape as escape:
+        raise escape.args[0] from None
     finally:
         sys.argv = typed
 

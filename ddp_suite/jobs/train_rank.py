@@ -72,7 +72,7 @@ class TrainingWork:
         job, recipe, ranks = self._job, self._recipe, runtime.team.size
         batch_size = recipe.order(ranks).batch_size
         kept = ("id", "started", "mlflow_run_id", "sweep_id", "name", "resumed_at_steps")
-        result = blank_result() | {"started": job.started, "sweep_id": job.sweep_id}
+        result: Result = blank_result() | {"started": job.started, "sweep_id": job.sweep_id}
         result["name"] = run_name(job, f"{ranks}x{runtime.device.type}")
         result |= job.earlier if checkpoint else {key: job.earlier[key] for key in kept if key in job.earlier}
         return result | {
@@ -90,6 +90,7 @@ class TrainingWork:
             "parameters": sum(parameter.numel() for parameter in recipe.model.parameters()),
             "preprocessing": asdict(recipe.dataset.preprocessing),
             "data_fingerprint": recipe.dataset.fingerprint,
+            "skipped_files": recipe.dataset.skipped_files,
             "image_counts": {name: len(images) for name, images in recipe.dataset.splits.items()},
         }
 

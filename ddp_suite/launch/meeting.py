@@ -11,7 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
+from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from ddp_suite.errors import JobError, UserError, some
 from ddp_suite.launch import address as addresses
@@ -35,7 +35,7 @@ class Meeting:
         self._exchanges = 0
         # torchrun's store outlives a restart of its ranks.
         self._prefix = f"ddp-suite/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        self._server: dist.TCPStore | None = None
+        self._server: TCPStore | None = None
         file = Path(init_method.removeprefix("file://")) if init_method.startswith("file://") else None
         self._address = self._meet_by_file(file) if file else self._find_leader(init_method, listener)
         self._store = self._connect()
@@ -44,10 +44,10 @@ class Meeting:
             file.unlink(missing_ok=True)
         self._choose_interface()
 
-    def new_store(self) -> dist.Store:
+    def new_store(self) -> Store:
         """An empty store, for one process group."""
         self._exchanges += 1
-        return dist.PrefixStore(str(self._exchanges), self._store)
+        return PrefixStore(str(self._exchanges), self._store)
 
     def share(self, value: Any) -> Any:
         """Rank 0's value, on every rank."""
@@ -104,7 +104,7 @@ class Meeting:
 
     def _serve(self, listener: socket.socket) -> None:
         port = listener.getsockname()[1]
-        self._server = dist.TCPStore(
+        self._server = TCPStore(
             addresses.LOOPBACK,
             port,
             is_master=True,
@@ -174,9 +174,9 @@ class Meeting:
             f"{self._timeout.total_seconds():g} s (backend.timeout), so no rank could be counted."
         )
 
-    def _connect(self) -> dist.Store:
+    def _connect(self) -> Store:
         host, port = self._wait_for_leader(lambda: self._address, "at {}:{}".format(*self._address))
-        return dist.PrefixStore(self._prefix, dist.TCPStore(host, port, timeout=self._timeout))
+        return PrefixStore(self._prefix, TCPStore(host, port, timeout=self._timeout))
 
     def _call_roll(self) -> None:
         size = self.placement.world_size

@@ -69,7 +69,7 @@ def mnist_cnn(num_classes: int = 10, in_channels: int = 1, image_size: int = 28)
 
 class _Residual(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
-        return input + super().forward(input)  # type: ignore[no-any-return]
+        return input + super().forward(input)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _ScaledPeaks(nn.Module):

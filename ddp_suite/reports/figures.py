@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from ddp_suite.runs.files import write_file
 
-_STYLE = {
+_STYLE: Any = {
     "text.parse_math": False,  # A class or run name with dollar signs stays text.
     "axes.formatter.use_mathtext": False,
     "axes.spines.top": False,

@@ -139,7 +139,7 @@ class RunSender:
         new = [Param(key, value) for key, value in params.items() if key not in self._params]
         self._client.log_batch(self._run_id, params=new)
         # A param cannot change, so what a resume changed goes in tags.
-        tags = {
+        tags: dict[str, Any] = {
             f"resumed.{key}": value for key, value in params.items() if self._params.get(key, value) != value
         }
         tags |= {group: choices.get(group) for group in ("model", "dataset", "backend")}

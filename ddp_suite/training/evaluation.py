@@ -36,8 +36,10 @@ def score(model: nn.Module, loader: Loader, batch_size: int, runtime: Runtime) -
     for batch in loader.batches(evaluation_shards(len(loader), batch_size, team.rank, team.size)):
         logits = runtime.logits(model, batch.images)
         loss = functional.cross_entropy(logits, batch.labels, reduction="sum")
-        guesses = logits.topk(5).indices if logits.shape[1] > 5 else logits[:, :0].long()
-        on_device.append((batch.shard.samples, loss, torch.cat([logits.argmax(1, keepdim=True), guesses], 1)))
+        best_five = logits.topk(5 if logits.shape[1] > 5 else 0).indices
+        on_device.append(
+            (batch.shard.samples, loss, torch.cat([logits.argmax(1, keepdim=True), best_five], 1))
+        )
     own = [(samples, loss.item(), guesses.cpu().numpy()) for samples, loss, guesses in on_device]
     samples, losses, parts = zip(*(part for parts in team.gather(own) for part in parts), strict=True)
     guesses, labels = np.concatenate(parts)[np.argsort(np.concatenate(samples))], loader.images.labels

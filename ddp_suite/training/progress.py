@@ -28,4 +28,5 @@ class Progress:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Progress":
-        return cls(**state | {name: Tally(**state[name]) for name in ("epoch_tally", "log_tally")})
+        tallies: dict[str, Any] = {name: Tally(**state[name]) for name in ("epoch_tally", "log_tally")}
+        return cls(**state | tallies)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from ddp_suite.backends import Runtime
+from ddp_suite.data.loader import Loader
 from ddp_suite.training.checkpoint import Weights
 from ddp_suite.training.evaluation import Score, score
 from ddp_suite.training.recipe import Recipe
@@ -23,7 +24,7 @@ class Scorer:
         self._runtime = runtime
         self._model = runtime.place(copy.deepcopy(recipe.model)).eval().requires_grad_(False)
         self._batch_size = recipe.settings.evaluation_batch_size(recipe.order(runtime.team.size).batch_size)
-        self._loaders = {
+        self._loaders: dict[str, Loader] = {
             split: recipe.dataset.loader(split, runtime.device, runtime.cores)
             for split in ("val", "test")
             if split in recipe.dataset.splits

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from pydantic import PositiveFloat
 from torch import Tensor, nn
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_suite.backends import Backend, Runtime
@@ -69,7 +69,7 @@ class DdpSync(GradientSync):
             return model
         self._wrapper = DistributedDataParallel(
             model,
-            bucket_cap_mb=self.bucket_mb,  # type: ignore[arg-type]
+            bucket_cap_mb=self.bucket_mb,
             find_unused_parameters=self.find_unused_parameters,
             gradient_as_bucket_view=True,
             **_KEEP_OWN_BUFFERS,
@@ -77,7 +77,7 @@ class DdpSync(GradientSync):
         self._wrapper.register_comm_hook(self, DdpSync._sum_bucket)
         return self._wrapper
 
-    def _sum_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def _sum_bucket(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         self._stopwatch.lap("compute")
         gradients = bucket.buffer()
         sent = gradients.bfloat16() if self.compress_bf16 else gradients

@@ -79,7 +79,7 @@ def _load(
         download({place.name: checksum}, mirrors, root)
     try:
         files = _read_files(layout, place)
-        suffix = "" if layout.test in files else ".bin"
+        suffix = ".bin" if any(name.endswith(".bin") for name in files) else ""
         *train, test = (_parse_batch(layout, name, files[name]) for name in layout.files(suffix))
         return _class_names(layout, files), _join(train), _join([test])
     except KeyError as error:

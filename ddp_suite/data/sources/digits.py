@@ -21,6 +21,6 @@ def digits() -> Source:
     small = torch.from_numpy(table[:, :-1] * (255 / 16)).view(-1, 1, 8, 8)
     scaled = functional.interpolate(small, size=28, mode="bilinear")
     pixels = (scaled + 1e-6).round().byte()  # No value is left on a tie, which hosts could round apart.
-    train, test = hold_out(ArrayImages(pixels[:, 0], table[:, -1]), fraction=0.2, seed=0)
+    train, test = hold_out(ArrayImages(pixels[:, 0], table[:, -1].tolist()), fraction=0.2, seed=0)
     preprocessing = Preprocessing(28, mean=(0.3,), std=(0.3,))
     return Source([str(digit) for digit in range(10)], train, test=test, preprocessing=preprocessing)

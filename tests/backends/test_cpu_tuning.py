@@ -1,0 +1,34 @@
+import copy
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+from ddp_suite.backends.cpu_tuning import MatmulConv2d, use_matmul_convolutions
+
+
+@pytest.mark.parametrize(("kernel", "stride", "bias"), list(itertools.product((1, 3), (1, 2), (True, False))))
+def test_matrix_products_give_a_convolutions_outputs_and_gradients(kernel, stride, bias):
+    torch.manual_seed(0)
+    plain = nn.Conv2d(3, 5, kernel, stride, padding=kernel // 2, bias=bias).double()
+    tuned = copy.deepcopy(plain).to(memory_format=torch.channels_last)
+    use_matmul_convolutions(tuned, True)
+    assert type(tuned) is MatmulConv2d
+    assert tuned.state_dict().keys() == plain.state_dict().keys()
+    for shape in [(1, 1), (2, 2), (1, 2), (2, 1), (3, 3), (2, 5)]:
+        images, results = torch.randn(4, 3, *shape, dtype=torch.double, requires_grad=True), []
+        for layer in (plain, tuned):
+            output = layer(images)
+            results.append((output, *torch.autograd.grad(output.sin().sum(), [images, *layer.parameters()])))
+        torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"groups": 2}, {"dilation": 2}, {"padding_mode": "reflect"}, {"padding": 0}, {"kernel_size": 1}],
+)
+def test_other_convolutions_are_left_alone(options):
+    layer = nn.Conv2d(4, 4, **{"kernel_size": 3, "padding": 1} | options)
+    use_matmul_convolutions(layer, True)
+    assert type(layer) is nn.Conv2d

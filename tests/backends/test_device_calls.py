@@ -1,0 +1,150 @@
+"""The order of calls on XPU and CUDA, with a stand-in for torch's device module.
+
+What needs device memory is in test_real_devices.py.
+"""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ddp_suite.backends import CudaNccl, XpuCcl, auto
+from ddp_suite.backends.devices import Gpu
+from ddp_suite.errors import UserError
+from ddp_suite.launch.placement import Placement
+from ddp_suite.training.stopwatch import Stopwatch
+
+
+class StandIn:
+    def __init__(self):
+        self.calls, self.count, self.has_bf16, self.has_fp64 = [], 4, True, True
+
+    def is_available(self):
+        return True
+
+    def device_count(self):
+        return self.count
+
+    def set_device(self, index):
+        self.calls.append(("set_device", index))
+
+    def is_bf16_supported(self, including_emulation):
+        return self.has_bf16 or including_emulation
+
+    def get_device_properties(self, device):
+        return SimpleNamespace(has_fp64=self.has_fp64)
+
+
+class GroupRequested(Exception):
+    """As far as a host without the device can go."""
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    stand_in = StandIn()
+
+    def request_group(library, device_id, **_):
+        stand_in.calls.append(("init_process_group", library, device_id))
+        raise GroupRequested
+
+    monkeypatch.setattr(Gpu, "module", stand_in)
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(dist, "init_process_group", request_group)
+    monkeypatch.setattr(dist, "is_xccl_available", lambda: True)
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
+    yield stand_in
+    torch.use_deterministic_algorithms(False)
+    torch.set_num_threads(1)
+
+
+def join(backend, placement):
+    meeting = SimpleNamespace(placement=placement, new_store=dist.HashStore)
+    with pytest.raises(GroupRequested), backend.start(placement, meeting):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "library", "device"), [(XpuCcl, "xccl", "xpu:2"), (CudaNccl, "nccl", "cuda:2")]
+)
+def test_the_device_is_set_by_local_rank_before_the_group_exists(gpu, kind, library, device):
+    join(kind(ipex=False), Placement("torchrun", 6, 8, 2, 4))
+    assert gpu.calls == [("set_device", 2), ("init_process_group", library, torch.device(device))]
+
+
+def test_the_bindings_are_loaded_after_the_device_is_set_and_get_no_device_id(gpu, monkeypatch):
+    monkeypatch.setattr(dist, "is_xccl_available", lambda: False)
+    monkeypatch.setattr("ddp_suite.backends.intel.IntelPackage.load", lambda own: gpu.calls.append(own.extra))
+    join(XpuCcl(ipex=True), Placement("torchrun", 1, 2, 1, 2))
+    assert gpu.calls == ["ipex", ("set_device", 1), "ccl", ("init_process_group", "ccl", None)]
+
+
+def test_oneccl_is_told_the_hosts_ranks_outside_mpi_and_what_the_user_exported_stands(gpu):
+    join(XpuCcl(ipex=False), Placement("PALS", 6, 8, 2, 4))
+    assert not [key for key in os.environ if key.startswith("CCL")]
+    os.environ["CCL_ATL_TRANSPORT"] = "mpi"
+    join(XpuCcl(ipex=False), Placement("srun", 6, 8, 2, 4))
+    assert {key: value for key, value in os.environ.items() if key.startswith(("CCL", "ZE"))} == {
+        "CCL_ATL_TRANSPORT": "mpi",
+        "CCL_PROCESS_LAUNCHER": "none",
+        "CCL_LOCAL_RANK": "2",
+        "CCL_LOCAL_SIZE": "4",
+    }
+
+
+def test_more_ranks_than_gpus_is_an_error_unless_each_rank_is_shown_its_own(gpu):
+    assert CudaNccl().local_ranks() == 4
+    with pytest.raises(UserError, match="5 ranks on this host need a GPU each, but it has 4"):
+        CudaNccl(nproc=5).local_ranks()
+    gpu.count, placement = 1, Placement("PALS", 3, 4, 3, 4)
+    with pytest.raises(UserError, match="need a GPU each"):
+        join(XpuCcl(ipex=False), placement)
+    os.environ["ZE_AFFINITY_MASK"] = "3"
+    join(XpuCcl(ipex=False), placement)
+    assert gpu.calls[0] == ("set_device", 0)
+
+
+def test_jobs_side_by_side_get_their_own_gpus(gpu):
+    os.environ["DDP_SUITE_SHARE"] = "1/2"
+    assert CudaNccl().local_ranks() == 2
+    join(CudaNccl(), Placement(rank=1, world_size=2, local_rank=1, local_size=2))
+    assert gpu.calls[0] == ("set_device", 3)
+
+
+def test_precision_and_kernels_follow_the_hardware(gpu):
+    assert isinstance(auto(), CudaNccl)
+    with CudaNccl().start(Placement(), None) as runtime:
+        assert (runtime.precision, torch.backends.cudnn.benchmark) == ("bf16", True)
+        assert not runtime.matmul_convolutions
+    gpu.has_bf16 = gpu.has_fp64 = False
+    with CudaNccl(deterministic=True).start(Placement(), None) as runtime:
+        assert (runtime.precision, torch.backends.cudnn.benchmark) == ("fp32", False)
+        assert torch.are_deterministic_algorithms_enabled()
+    with pytest.raises(UserError, match="no float64"), XpuCcl(precision="fp16").start(Placement(), None):
+        pass
+
+
+def test_timing_waits_for_the_device_only_when_it_is_read(monkeypatch):
+    clock, waits = iter([0, 10, 40, 45]), []
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self):
+            self.milliseconds = next(clock)
+
+        def synchronize(self):
+            waits.append(self.milliseconds)
+
+        def elapsed_time(self, end):
+            return end.milliseconds - self.milliseconds
+
+    monkeypatch.setattr(torch, "get_device_module", lambda device: SimpleNamespace(Event=Event))
+    stopwatch = Stopwatch(torch.device("xpu:0"))
+    for phase in ("data", "compute", "data"):
+        stopwatch.lap(phase)
+    assert not waits
+    assert stopwatch.read() == pytest.approx({"data": 0.015, "compute": 0.03})
+    assert waits == [45]

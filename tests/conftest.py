@@ -1,0 +1,26 @@
+import os
+
+import pytest
+import torch
+from harness import Shell
+from hypothesis import settings
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def shell(tmp_path):
+    shell = Shell(tmp_path)
+    yield shell
+    shell.close()
+
+
+@pytest.fixture(scope="module")
+def module_shell(tmp_path_factory):
+    """For runs that a file's tests share."""
+    shell = Shell(tmp_path_factory.mktemp("shared"))
+    yield shell
+    shell.close()

@@ -1,0 +1,109 @@
+"""The decoded cache, broken files and `prepare`, through whole runs."""
+
+import os
+import shutil
+import tracemalloc
+
+import kit
+import pytest
+import torch
+from harness import QUIET
+
+from ddp_suite import data
+from ddp_suite.data.cache import Cache
+from ddp_suite.data.loader import Loader
+from ddp_suite.data.order import evaluation_shards
+
+FOLDER = [*QUIET, "dataset=folder", "dataset.root=photos", "augment=resized_crop", "dataset.image_size=12"]
+FOLDER += ["trainer.epochs=2", "trainer.batch_size=8", "backend.nproc=2"]
+
+
+@pytest.fixture
+def photos(shell):
+    kit.write_photos(shell.folder / "photos", size=(60, 40), per_class=3)
+    return kit.write_photos(shell.folder / "photos", size=(12, 12), per_class=3, seed=1)
+
+
+def stamps(folder):
+    return {
+        path: path.stat().st_mtime_ns
+        for path in folder.rglob("*")
+        if path.suffix != ".lock" and path.is_file()
+    }
+
+
+def test_cache_and_workers_change_no_bit_and_the_data_is_not_touched(shell, photos):
+    before, cache = stamps(photos), shell.folder / "cache"
+    direct = shell.train(*FOLDER, "loader.cache=false", into="direct")
+    assert not cache.exists()
+    assert "train: 16 images, cached" in shell.run("prepare", *FOLDER, "backend=xpu_ccl").output
+    prepared = stamps(cache)
+    assert shell.train(*FOLDER, "loader.workers=2").bits() == direct.bits()
+    assert stamps(cache) == prepared
+    assert shell.train(*FOLDER, "loader.cache=rebuild", into="rebuilt").bits() == direct.bits()
+    assert stamps(cache).keys() == prepared.keys()
+    assert not set(stamps(cache).values()) & set(prepared.values())
+    assert stamps(photos) == before
+
+
+def assert_cache_matches(cache, photos, preprocessing):
+    files = data.folder(photos).train
+    cached, samples = cache.decoded(files, "train", preprocessing), torch.arange(len(files)).numpy()
+    assert cached is not files
+    torch.testing.assert_close(cached.read(samples, preprocessing), files.read(samples, preprocessing))
+
+
+def test_the_cache_follows_files_and_settings_and_survives_an_interrupted_build(shell, photos):
+    cache, colour = Cache(shell.folder / "cache"), data.Preprocessing(12, (0,) * 3, (1,) * 3, decode_size=24)
+    assert_cache_matches(cache, photos, colour)
+    shutil.copy(photos / "red/red_0_0.png", photos / "blue/blue_0_0.png")
+    assert_cache_matches(cache, photos, colour)
+    (pixels,) = cache.folder.glob("*.pixels")
+    os.truncate(pixels, 100)
+    assert_cache_matches(cache, photos, colour)
+    pixels.with_suffix(".json").unlink()
+    pixels.rename(pixels.with_name(f".{pixels.name}.partial"))
+    assert_cache_matches(cache, photos, colour)
+    assert not list(cache.folder.glob(".*partial"))
+    assert_cache_matches(cache, photos, data.Preprocessing(8, (0,), (1,), decode_size=16))
+
+
+@pytest.mark.parametrize("mode", [False, True])
+def test_memory_does_not_grow_with_the_pixels_on_disk(tmp_path, mode):
+    one = kit.write_photos(tmp_path / "photos", per_class=1, size=(200, 200)) / "red/red_0_0.png"
+    preprocessing = data.Preprocessing(16, (0,) * 3, (1,) * 3)
+
+    def peak(count):
+        tracemalloc.start()
+        images = Cache(tmp_path / "cache", mode).decoded(
+            data.FileImages([one] * count, [0] * count), "x", preprocessing
+        )
+        batches = Loader(images, preprocessing, torch.device("cpu")).batches(
+            evaluation_shards(count, 8, 0, 1)
+        )
+        assert sum(len(batch.labels) for batch in batches) == count
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    few = 32 * (os.cpu_count() or 1)
+    assert peak(few + 400) - peak(few) < 400 * 200 * 200 * 3 / 10
+
+
+@pytest.mark.parametrize(
+    "how", ["loader.cache=true", "loader.cache=false", "loader.cache=false loader.workers=1"]
+)
+def test_a_broken_file_stops_the_run_and_is_named(shell, photos, how):
+    (photos / "red/half.png").write_bytes((photos / "red/red_0_0.png").read_bytes()[:200])
+    assert "red/half.png" in shell.refuse("train", *FOLDER, *how.split())
+
+
+def test_skipping_broken_files_gives_the_run_without_them(shell, photos):
+    clean = shell.train(*FOLDER, into="clean")
+    (photos / "red/empty.jpg").touch()
+    (photos / "blue/text.png").write_text("not found")
+    assert "2 files cannot be read" in shell.refuse("prepare", *FOLDER)
+    run = shell.train(*FOLDER, "dataset.skip_broken=true")
+    assert run.output.count("Skipping 2 broken files") == 1
+    assert run.result["skipped_files"] == 2
+    assert run.bits() == clean.bits()

@@ -1,0 +1,91 @@
+import sys
+
+import pytest
+from harness import QUIET, REPOSITORY, TINY
+
+from ddp_suite.jobs.search_path import GROUPS
+
+MISTAKES = {
+    "model=resnet5O": "Did you mean resnet50?",
+    "modle=resnet50": "Did you mean model?",
+    "experiment=debgu": "Did you mean debug?",
+    "trainer.epoch=3": "Did you mean trainer.epochs?",
+    "epochs=3": "Did you mean trainer.epochs?",
+    "+trainer.epoch=3": "Did you mean epochs?",
+    "+optimizer.momentun=0.5": "Did you mean momentum?",
+    "+backend.nprocs=2": "Did you mean nproc?",
+    "optimizer=adamw optimizer.momentum=0.5": "no setting optimizer.momentum",
+    "seed=abc": "seed='abc' is not valid",
+    "trainer.epochs=-1": "trainer.epochs=-1 is not valid. Expected: greater than 0",
+    "trainer.epochs=true": "Expected: a number",
+    "trainer.batch_size=1": "greater than or equal to 2",
+    "trainer.time_limit=soon": "like 90m",
+    "optimizer.lr=fast": "optimizer.lr='fast' is not valid",
+    "optimizer.lr=-1": "Invalid learning rate",
+    "optimizer.lr=0.1,0.2": "Add --multirun",
+    "backend.precision=fp8": "'auto', 'fp32', 'bf16' or 'fp16'",
+    "backend.nproc=0": "backend.nproc=0 is not valid",
+    "backend.init_method=tcp://nowhere": "host and a port",
+    "backend.sync_batchnorm=true backend=cpu_gloo": "needs GPUs",
+    "sync=exact sync.shards=4 backend=cpu_gloo backend.nproc=3": "multiple of the rank count",
+    "dataset=folder": "dataset.root needs a value",
+    "dataset=imagenet dataset.root=nowhere": "nowhere is not a folder",
+    "dataset=tiny_imagenet dataset.root=.": "has no train/",
+    "dataset.val_fraction=1": "less than 1",
+    "dataset.val_fraction=0 callbacks=early_stopping": "needs a val split",
+    "model=mnist_cnn dataset.image_size=8": "at least 16 px",
+    "+model.num_classes=5": "it comes from the data",
+    "model._target_=nowhere.Net": "Cannot load model._target_=nowhere.Net",
+    "model=resnet18 model.stem=small model.pretrained=true": "only the standard stem",
+    "callbacks.checkpoints.monitor=test_accuracy": "'val_accuracy'",
+    "loss.class_weights=[1,2]": "2 weights for 10 classes",
+    "weights=nowhere.pt": "There is no file",
+    "resume=nowhere": "no such folder",
+    "--batch-size 64": "trainer.batch_size=128",
+    "-m model=resnet9,resnet5O": "Did you mean resnet50?",
+    "-m trainer.epoch=1,2": "Did you mean trainer.epochs?",
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_is_refused_with_its_cause_and_leaves_nothing(shell, mistake):
+    output = shell.refuse("train", "mlflow.enabled=false", *mistake.split())
+    assert MISTAKES[mistake] in output
+    assert output.startswith("Error: ")
+    assert len(output.splitlines()) <= 3
+    assert not list(shell.folder.glob("[!.]*"))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("trainer:\n  epoch: 3", "no setting trainer.epoch. Did you mean epochs?"),
+        ("trainr:\n  epochs: 3", "no setting trainr. Did you mean trainer?"),
+        ("dataset:\n  val_fracton: 0.2", "Did you mean val_fraction?"),
+        ("mlflow:\n  experiement: x", "Did you mean experiment?"),
+        ("callbacks:\n  checkpoint:\n    monitor: val_loss", "callbacks.checkpoint needs a `_target_`"),
+        ("model: resnet18", "override /model: NAME"),
+        ("trainer:\n  epochs: many", "trainer.epochs='many' is not valid"),
+        ("trainer:\n\tepochs: 3", "Cannot read"),
+        ("seed: ${nothing}", "nothing"),
+    ],
+)
+def test_mistakes_in_a_yaml_file(shell, text, cause):
+    (shell.folder / "experiments").mkdir()
+    (shell.folder / "experiments/mine.yaml").write_text(text)
+    assert cause in shell.refuse("train", *QUIET, "experiment=mine")
+
+
+def test_paths_work_as_typed(shell):
+    run = shell.train(*TINY, "trainer.epochs=1", into="l'été [1], a=b (x) 007")
+    assert shell.train(*TINY, f"weights={run.path}", into="1e3").result["status"] == "finished"
+
+
+def test_help_lists_groups_and_examples_without_torch(shell):
+    output = shell.spawn(sys.executable, "-X", "importtime", REPOSITORY / "train.py", "--help").wait().output
+    imported = {
+        line.rpartition("|")[2].strip() for line in output.splitlines() if line.startswith("import time")
+    }
+    assert "hydra" in imported
+    assert not {"torch", "mlflow"} & imported
+    assert all(word in output for word in (*GROUPS, "resnet50", "debug", "backend=xpu_ccl model=resnet50"))

@@ -1,0 +1,107 @@
+"""The default run, every shipped recipe, and a user's own configs and code."""
+
+import os
+import pty
+import re
+import subprocess
+
+import kit
+import pytest
+import yaml
+from harness import QUIET, REPOSITORY, TINY, TRAIN, runs_in
+
+RECIPES = sorted(file.stem for file in (REPOSITORY / "experiments").glob("*.yaml"))
+
+
+def test_the_default_run_learns_digits_and_leaves_a_whole_folder(shell):
+    output = shell.run("train", "mlflow.enabled=false", "backend.nproc=2").output
+    (run,) = runs_in(shell.folder / "outputs")
+    assert run.result["test"]["accuracy"] >= 0.96
+    assert f"Test: accuracy {run.result['test']['accuracy']:.2%}" in output
+    assert output.count("Epoch 20/20") == (run.path / "train.log").read_text().count("Epoch 20/20") == 1
+    assert "\r" not in output
+    assert "Warning" not in output
+    assert {"config.yaml", "metrics.jsonl", "curves.png", "confusion.png"} <= {
+        path.name for path in run.path.iterdir()
+    }
+    assert all(len(values) == 20 for values in run.result["history"].values())
+    assert run.checkpoint("best")["config"] == yaml.safe_load((run.path / "config.yaml").read_text())
+    assert run.result["peak_memory_mib"] > 100
+
+
+def test_a_terminal_gets_a_bar(shell):
+    ours, theirs = pty.openpty()
+    command = ["sh", "-c", 'stty cols 120 rows 40; exec "$@"', "sh", *TRAIN, *TINY, "backend.nproc=2"]
+    command += ["+callbacks.slow={_target_:kit.Trouble,action:crawl,step:1}"]
+    process = subprocess.Popen(
+        command, stdin=theirs, stdout=theirs, stderr=theirs, cwd=shell.folder, env=shell.environment
+    )
+    assert process.wait(120) == 0
+    os.set_blocking(ours, False)
+    screen = b"".join(iter(lambda: os.fdopen(ours, "rb", 0, closefd=False).read(), None)).decode()
+    assert re.search(r"%\|.*\| \d/8, ETA .* images/s, loss \d", screen)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_recipe_runs(shell, name):
+    """As shipped, but on a few small images."""
+    recipe = yaml.safe_load((REPOSITORY / f"experiments/{name}.yaml").read_text())
+    swept = recipe.get("hydra", {}).get("sweeper", {}).get("params", {})
+    for split in ("train", "val"):
+        kit.write_photos(shell.folder / "photos" / split, per_class=3)
+    small = [*QUIET, f"experiment={name}", "dataset.image_size=16", "trainer.epochs=1", "hydra.run.dir=all/0"]
+    small += [
+        "hydra.sweep.dir=all",
+        "dataset.max_images=12",
+        *["backend.nproc=2"] * ("backend.nproc" not in swept),
+    ]
+    small += ["dataset.root=photos"] if "imagenet" in name or name == "finetune" else ["dataset=digits"]
+    small += ["seed=1"] * ("seed" in swept) + ["hydra.sweeper.n_trials=2"] * (name == "search_lr")
+    small += ["model.pretrained=false"] * (name == "finetune")
+    shell.run("train", *small)
+    runs = runs_in(shell.folder / "all")
+    assert len(runs) >= 1 + bool(swept)
+    assert {run.result["status"] for run in runs} == {"finished"}
+
+
+def test_another_optimizer_does_not_inherit_a_recipes_rate_or_momentum(shell):
+    run = shell.train(
+        *QUIET, "experiment=mnist_allreduce", "dataset=digits", "optimizer=adamw", "trainer.max_steps=1"
+    )
+    optimizer = run.checkpoint()["config"]["optimizer"]
+    assert (optimizer["lr"], optimizer["weight_decay"], "momentum" in optimizer) == (1e-3, 0.05, False)
+    assert run.result["batch_size"] == 64
+
+
+def test_a_users_own_model_and_experiment_need_no_fork(shell):
+    files = {
+        "mine.py": "from torch import nn\ndef net(num_classes, image_size, hidden: int):\n"
+        "    return nn.Sequential(nn.Flatten(), nn.Linear(image_size**2, hidden), nn.Linear(hidden, num_classes))",
+        "conf/model/mine.yaml": "_target_: mine.net\nhidden: 4",
+        "conf/config.yaml": "unrelated: true",
+        "experiments/ours.yaml": "\ufeffdefaults:\r\n  - override /model: mine\r\ntrainer:\r\n  epochs: 1",
+    }
+    for name, text in files.items():
+        (shell.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (shell.folder / name).write_text(text)
+    run = shell.train(*QUIET, "experiment=ours", "model.hidden=5", "backend.nproc=2")
+    assert run.result["parameters"] == 785 * 5 + 6 * 10
+
+
+def test_tensorboard_and_the_profiler(shell):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    run = shell.train(*TINY, "callbacks=[tensorboard,profiler]", "callbacks.profiler.steps=2")
+    run = shell.resume(run, "trainer.epochs=3")
+    board = events.EventAccumulator(str(run.path / "tensorboard")).Reload()
+    history, test = run.result["history"], run.result["test"]
+    expected = {
+        f"{q.title()}/{s}": history[f"{s}_{q}"] for s in ("train", "val") for q in ("loss", "accuracy")
+    }
+    expected |= {
+        "LearningRate": history["lr"],
+        "Test/Loss": [test["loss"]],
+        "Test/Accuracy": [test["accuracy"]],
+    }
+    for tag, values in expected.items():
+        assert [point.value for point in board.Scalars(tag)] == pytest.approx(values, rel=1e-6)
+    assert "aten::" in (run.path / "profile/operators.txt").read_text()

@@ -1,0 +1,124 @@
+import csv
+import json
+import os
+
+import pytest
+from harness import PLAIN_NET, TINY, assert_same_weights, runs_in, trouble
+
+JOB = [*TINY, *PLAIN_NET, "backend.nproc=2"]
+EACH_RANK = "+callbacks.each={_target_:kit.SaveEachRank}"
+
+
+def summary(shell):
+    with (shell.folder / "sweep/summary.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_rank_counts_really_differ(shell):
+    runs = shell.sweep(*TINY, "backend.nproc=1,2", EACH_RANK)
+    assert [(run.result["world_size"], run.result["backend"]["collectives"]) for run in runs] == [
+        (1, "none"),
+        (2, "gloo"),
+    ]
+    assert len(list(shell.folder.glob("cpus-*.txt"))) == 3
+    assert "differ in per-rank batch" in runs[0].output
+
+
+def test_failed_jobs_are_reported_at_once_and_rank_last_while_the_others_go_on(shell):
+    runs = shell.sweep(*JOB, "optimizer.lr=0.03,1e30,-1,0.0001,0.05", *trouble("raise", 1, rank=1), status=1)
+    assert [run.result["status"] for run in runs] == ["failed", "diverged", "failed", "finished", "finished"]
+    output = runs[0].output
+    assert (
+        output.index("ZeroDivisionError")
+        < output.index("Job 1:")
+        < output.index("diverged")
+        < output.index("Job 2:")
+    )
+    rows = summary(shell)
+    assert [row["optimizer.lr"] for row in rows[:2]] == ["0.05", "0.0001"]
+    assert (
+        float(rows[0]["val_accuracy"]) == runs[4].result["val"]["accuracy"] > float(rows[1]["val_accuracy"])
+    )
+    assert [row["val_accuracy"] for row in rows[2:]] == [""] * 3
+
+
+def test_fail_fast(shell):
+    runs = shell.sweep(*JOB, "optimizer.lr=0.1,1e30,0.2", "sweep.fail_fast=true", status=1)
+    assert [run.result["status"] for run in runs] == ["finished", "diverged"]
+    assert len(summary(shell)) == 2
+
+
+def test_an_interrupted_sweep_continues_and_never_reuses_other_settings(shell):
+    job = [*JOB, *trouble("SIGTERM", 6)]
+    first, partial = shell.sweep(*job, "trainer.epochs=1,2,3", status=143)
+    assert "hydra.sweep.dir=" in first.output
+    assert (first.result["status"], partial.result["status"]) == ("finished", "interrupted")
+    untouched = (first.path / "result.json").read_bytes()
+    runs = shell.sweep(*job, "trainer.epochs=1,2,3")
+    assert (first.path / "result.json").read_bytes() == untouched
+    assert [(run.result["steps"], run.result["resumed_at_steps"]) for run in runs] == [
+        (4, []),
+        (8, [6]),
+        (12, []),
+    ]
+    assert runs[1].bits() == shell.train(*JOB).bits()
+
+    runs = shell.sweep(*job, "trainer.epochs=4,1")
+    assert {run.path.name: run.result["steps"] for run in runs} == {"0": 4, "1": 8, "2": 12, "0_1": 16}
+    assert sorted(row["trainer.epochs"] for row in summary(shell)) == ["1", "4"]
+
+
+def test_optuna_searches_on_validation_and_survives_a_diverged_trial(shell):
+    pytest.importorskip("optuna")
+    search = [*JOB, "experiment=search_lr", "hydra.sweeper.n_trials=6", "+dataset.mislabel_val=true"]
+    runs = shell.sweep(*search, "optimizer.lr=choice(1e30,0.000001,0.05)", status=1)
+    assert {run.result["status"] for run in runs} == {"finished", "diverged"}
+    scores = [
+        (run.result["val"]["accuracy"], run.result["test"]["accuracy"]) for run in runs if run.result["val"]
+    ]
+    assert max(scores) != max(scores, key=lambda score: score[1])
+    assert f"best_value: {max(scores)[0]}" in (shell.folder / "sweep/optimization_results.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "hydra/launcher=submitit_local hydra.launcher.tasks_per_node=2",
+        pytest.param(
+            "hydra/launcher=slurm",
+            marks=[
+                pytest.mark.slurm,
+                pytest.mark.skipif(
+                    not os.environ.get("DDP_SUITE_TEST_SLURM"), reason="set DDP_SUITE_TEST_SLURM=1"
+                ),
+            ],
+        ),
+    ],
+)
+def test_submitits_tasks_are_one_run(shell, launcher):
+    pytest.importorskip("submitit")
+    runs = shell.sweep(*JOB, "backend.nproc=1", "optimizer.lr=0.05,0.01", *launcher.split())
+    assert [run.result["world_size"] for run in runs] == [2, 2]
+    assert len(summary(shell)) == 2
+    assert_same_weights(runs[0].weights(), shell.train(*JOB).weights())
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_jobs_side_by_side_have_their_own_cores(shell):
+    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+    jobs = [
+        *JOB,
+        "backend.nproc=1",
+        "hydra/launcher=side_by_side",
+        "seed=1,2",
+        EACH_RANK,
+        "hydra.sweep.dir=sweep",
+    ]
+    command = shell.start("train", "-m", *jobs, *trouble("pause", 1))
+    command.wait_for(lambda: list(shell.folder.glob("cpus-*.txt")))  # One ends while the other is held.
+    (shell.folder / "go-on").touch()
+    command.wait()
+    first, second = (set(json.loads(file.read_text())) for file in shell.folder.glob("cpus-*.txt"))
+    assert first | second == os.sched_getaffinity(0)
+    assert not first & second
+    assert len(runs_in(shell.folder / "sweep")) == len(summary(shell)) == 2

@@ -1,0 +1,149 @@
+"""Data, models and callbacks that tests plug in through `_target_`, as a user would."""
+
+import os
+import resource
+import signal
+import time
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from ddp_suite.callbacks import Callback
+from ddp_suite.data import ArrayImages, CropFlip, Preprocessing, Source
+
+
+def pattern_images(count, seed, classes=3, size=8):
+    """Each class has a fixed pattern, under much noise."""
+    templates = np.random.RandomState(0).randint(0, 128, (classes, size, size, 3))
+    labels = np.arange(count) % classes
+    noise = np.random.RandomState(seed).randint(0, 128, (count, size, size, 3))
+    return (templates[labels] + noise).astype(np.uint8), labels
+
+
+def patterns(train=50, val=11, test=13, classes=3, size=8, salt=0, mislabel_val=False):
+    def images(count, seed, shift=0):
+        pixels, labels = pattern_images(count, seed + salt, classes, size)
+        return ArrayImages(pixels, (labels + shift) % classes)
+
+    return Source(
+        [f"class{number}" for number in range(classes)],
+        images(train, 1),
+        images(val, 2, shift=int(mislabel_val)),
+        images(test, 3),
+        Preprocessing(size, (0.5,) * 3, (0.25,) * 3),
+    )
+
+
+def patterns_from_environment():
+    return patterns(salt=int(os.environ.get("KIT_SALT", 0)))
+
+
+def normalised(pixels):
+    return (torch.as_tensor(pixels).permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
+
+
+COLOURS = {"blue": (30, 30, 220), "green": (30, 220, 30), "red": (220, 30, 30)}
+
+
+def write_photos(folder, per_class=6, classes=COLOURS, size=(20, 16), seed=0):
+    """Class folders of noisy, coloured PNG files, all with different names."""
+    generator = np.random.RandomState(seed)
+    for name, colour in classes.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for number in range(per_class):
+            pixels = (np.array(colour) + generator.randint(-30, 30, (size[1], size[0], 3))).astype(np.uint8)
+            Image.fromarray(pixels).save(folder / name / f"{name}_{seed}_{number}.png")
+    return folder
+
+
+class PlainNet(nn.Sequential):
+    """No BatchNorm and no dropout, so how a batch is cut cannot matter. Its start ignores the seed."""
+
+    def __init__(self, num_classes=3, image_size=8):
+        layers = [nn.Conv2d(3, 4, 3, padding=1), nn.Tanh(), nn.Conv2d(4, 4, 1), nn.Flatten()]
+        super().__init__(*layers, nn.Linear(4 * image_size**2, num_classes))
+        generator = torch.Generator().manual_seed(0)
+        for parameter in self.parameters():
+            nn.init.normal_(parameter, std=0.1, generator=generator)
+
+
+class PartlyUnusedNet(PlainNet):
+    def __init__(self, num_classes=3, image_size=8):
+        super().__init__(num_classes, image_size)
+        self.spare = nn.Parameter(torch.zeros(3))
+
+
+@dataclass
+class Spy(CropFlip):
+    """Writes down each sample that is trained on, with a digest of its augmented pixels."""
+
+    def geometry(self, pictures, draws, preprocessing):
+        stack = super().geometry(pictures, draws, preprocessing)
+        with Path(f"seen-{os.getpid()}.txt").open("a") as file:
+            for sample, picture in zip(draws.samples, stack, strict=True):
+                file.write(f"{draws.epoch} {sample} {zlib.crc32(picture.contiguous().numpy().tobytes())}\n")
+        return stack
+
+
+def take_seen(folder):
+    files = list(folder.glob("seen-*.txt"))
+    seen = sorted(tuple(map(int, line.split())) for file in files for line in file.read_text().splitlines())
+    for file in files:
+        file.unlink()
+    return seen
+
+
+class SaveEachRank(Callback):
+    every_rank = True
+
+    def on_training_end(self, trainer):
+        parameters = {name: value.detach().cpu() for name, value in trainer.learner.model.named_parameters()}
+        torch.save(parameters, f"rank-{trainer.runtime.team.rank}.pt")
+        Path(f"cpus-{os.getpid()}.txt").write_text(str(sorted(os.sched_getaffinity(0))))
+
+
+@dataclass
+class Trouble(Callback):
+    every_rank = True
+
+    action: str
+    step: int
+    rank: int = 0
+
+    def on_step(self, trainer):
+        if trainer.runtime.team.rank != self.rank or trainer.progress.step < self.step:
+            return
+        if self.action == "crawl":
+            time.sleep(0.05)
+        if Path("troubled").exists():
+            return
+        Path("troubled").write_text(str(os.getpid()))
+        if self.action.startswith("SIG"):
+            os.kill(os.getpid(), getattr(signal, self.action))
+        elif self.action == "raise":
+            raise ZeroDivisionError("the trouble that came first")
+        elif self.action == "hang":
+            time.sleep(600)
+        elif self.action == "pause":
+            while not Path("go-on").exists():
+                time.sleep(0.02)
+        elif self.action == "allocate":
+            torch.empty(2**60, dtype=torch.uint8)
+        elif self.action == "poison":
+            next(trainer.learner.model.parameters()).data.fill_(float("nan"))
+        elif self.action == "fill_disk":
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+
+class RunsCodeWhenUnpickled:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.marker),)

@@ -1,0 +1,209 @@
+"""Real ranks under real launchers. DDP_SUITE_TEST_MPIEXEC names another MPI's launcher to test."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+import time
+
+import pytest
+from harness import (
+    BIN,
+    PLAIN_NET,
+    TINY,
+    TORCHRUN,
+    TRAIN,
+    Run,
+    Shell,
+    assert_same_weights,
+    free_port,
+    runs_in,
+    trouble,
+)
+
+JOB = [*TINY, *PLAIN_NET, "augment=crop_flip", "backend.timeout=120"]
+MPIEXEC = [*shlex.split(os.environ.get("DDP_SUITE_TEST_MPIEXEC", str(BIN / "mpiexec"))), "-n", "2"]
+needs_mpi = pytest.mark.skipif(not shutil.which(MPIEXEC[0]), reason="there is no mpiexec")
+
+
+@pytest.fixture(scope="module")
+def serial(module_shell):
+    return module_shell.train(*JOB, "backend.nproc=1")
+
+
+def torchrun(*options):
+    return [*TORCHRUN, "--master-addr=127.0.0.1", f"--master-port={free_port()}", *options, TRAIN[1]]
+
+
+def check_sweep(shell, serial, launcher, collectives="gloo"):
+    (sweep,) = (shell.folder / "multirun").iterdir()
+    runs = runs_in(sweep)
+    assert [path.name for path in sorted(sweep.glob("[0-9]*"))] == ["0", "1", "2"]
+    assert len((sweep / "summary.csv").read_text().splitlines()) == 4
+    for run in runs:
+        assert (run.result["world_size"], run.result["backend"]["collectives"]) == (2, collectives)
+        assert launcher in run.result["backend"]["launcher"]
+        assert_same_weights(run.weights(), serial.weights())
+        assert run.result["test"] == pytest.approx(serial.result["test"], rel=1e-4)
+
+
+EVERY_SYNC = ["sync=ddp,allreduce,exact", "-m"]
+
+
+@pytest.mark.parametrize("rendezvous", ["env", "tcp", "file"])
+@pytest.mark.parametrize("launcher", ["ddp-suite", "torchrun", pytest.param("MPI", marks=needs_mpi)])
+def test_every_launcher_rendezvous_and_sync_gives_the_same_weights(shell, serial, launcher, rendezvous):
+    stale = shell.folder / "meet here"
+    stale.write_text(
+        json.dumps({"host": "127.0.0.1", "port": free_port()}) if launcher != "MPI" else "\0junk"
+    )
+    method = {"env": "env://", "tcp": f"tcp://127.0.0.1:{free_port()}", "file": f"file://{stale}"}[rendezvous]
+    arguments = [*JOB, *EVERY_SYNC, f"backend.init_method={method}"]
+    if launcher == "ddp-suite":
+        output = shell.run("train", *arguments, "backend.nproc=2").output
+    else:
+        prefix = torchrun("--nproc-per-node=2") if launcher == "torchrun" else [*MPIEXEC, *TRAIN]
+        output = shell.spawn(*prefix, *arguments).wait().output
+    assert output.count("Finished after") == 3
+    check_sweep(shell, serial, launcher)
+
+
+@needs_mpi
+@pytest.mark.parametrize("started_by", ["itself", "mpiexec"])
+def test_gradients_over_real_mpi(shell, serial, started_by):
+    arguments = [*JOB, *EVERY_SYNC, "backend=cpu_mpi", "backend.nproc=2"]
+    (
+        shell.start("train", *arguments)
+        if started_by == "itself"
+        else shell.spawn(*MPIEXEC, *TRAIN, *arguments)
+    ).wait()
+    check_sweep(shell, serial, "MPI", collectives="mpi")
+
+
+@needs_mpi
+def test_a_signal_reaches_ranks_started_through_mpiexec(shell):
+    arguments = [*JOB, "backend=cpu_mpi", "backend.nproc=2", "trainer.epochs=10000", *trouble("crawl", 2)]
+    command = shell.start("train", *arguments, "hydra.run.dir=run")
+    command.wait_for((shell.folder / "troubled").exists)
+    command.process.terminate()
+    command.wait(143)
+    run = Run(shell.folder / "run")
+    assert (run.result["status"], run.result["steps"]) == ("interrupted", run.checkpoint()["step"])
+
+
+@needs_mpi
+def test_the_first_error_is_shown_and_recorded_under_mpiexec(shell):
+    done = shell.spawn(*MPIEXEC, *TRAIN, *JOB, *trouble("raise", 3, rank=1), "hydra.run.dir=run").wait(None)
+    assert done.status != 0
+    assert done.output.count("ZeroDivisionError: the trouble") == 1
+    assert "the trouble that came first" in Run(shell.folder / "run").result["error"]
+
+
+@pytest.mark.slurm
+@pytest.mark.skipif(
+    not os.environ.get("DDP_SUITE_TEST_SLURM"), reason="set DDP_SUITE_TEST_SLURM=1 on a cluster"
+)
+def test_srun(shell, serial):
+    shell.spawn("srun", "--ntasks=2", *TRAIN, *JOB, *EVERY_SYNC).wait()
+    check_sweep(shell, serial, "srun")
+
+
+def test_torch_distributed_launch(shell, serial):
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.launch",
+        "--nproc-per-node=2",
+        f"--master-port={free_port()}",
+    ]
+    shell.spawn(*launch, TRAIN[1], *JOB).wait()
+    (folder,) = (shell.folder / "outputs").iterdir()
+    assert_same_weights(Run(folder).weights(), serial.weights())
+
+
+def test_torchrun_restarts_a_killed_run_which_goes_on_by_itself(shell, serial):
+    job = [*JOB, "resume=auto", "hydra.run.dir=run", *trouble("SIGKILL", 6, rank=1)]
+    shell.spawn(*torchrun("--nproc-per-node=2", "--max-restarts=1"), *job).wait()
+    run = Run(shell.folder / "run")
+    assert (run.result["status"], run.result["resumed_at_steps"]) == ("finished", [4])
+    assert_same_weights(run.weights(), serial.weights())
+
+
+def test_torchrun_on_two_nodes(shell, serial):
+    nodes = torchrun("--nnodes=2", "--nproc-per-node=1")
+    for node in [shell.spawn(*nodes[:-1], f"--node-rank={rank}", nodes[-1], *JOB) for rank in (0, 1)]:
+        node.wait()
+    (folder,) = (shell.folder / "outputs").iterdir()
+    assert_same_weights(Run(folder).weights(), serial.weights())
+
+
+class ByHand:
+    """Ranks started one by one with torchrun's variables, each in a working folder of its own."""
+
+    def __init__(self, folder, size):
+        self.shells = [Shell(folder / f"host{rank}") for rank in range(size)]
+        self.port = free_port()
+        for shell in self.shells:
+            shell.folder.mkdir()
+
+    def start(self, rank, *arguments):
+        size = len(self.shells)
+        place = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": size}
+        place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.port}
+        return self.shells[rank].start("train", *arguments, env={k: str(v) for k, v in place.items()})
+
+
+@pytest.fixture
+def by_hand(request, tmp_path):
+    ranks = ByHand(tmp_path, getattr(request, "param", 2))
+    yield ranks
+    for shell in ranks.shells:
+        shell.close()
+
+
+def test_ranks_that_start_seconds_apart_and_share_no_files_make_and_resume_one_run(by_hand, serial):
+    early = by_hand.start(1, *JOB, "trainer.max_steps=5")
+    time.sleep(2.5)
+    by_hand.start(0, *JOB, "trainer.max_steps=5").wait()
+    assert early.wait().output == ""
+    (folder,) = (by_hand.shells[0].folder / "outputs").iterdir()
+    resume = [f"resume=outputs/{folder.name}", "trainer.max_steps=null"]
+    for command in [by_hand.start(rank, *resume) for rank in (0, 1)]:
+        command.wait()
+    assert_same_weights(Run(folder).weights(), serial.weights())
+    assert not list(by_hand.shells[1].folder.glob("[!.]*"))
+
+
+def test_ranks_with_different_configs_are_refused(by_hand):
+    first, second = by_hand.start(0, *JOB), by_hand.start(1, *JOB, "optimizer.lr=0.2", "seed=3")
+    assert "seed (0 and 3), optimizer.lr (0.05 and 0.2)" in first.wait(2).output
+    second.wait(2)
+    assert not (by_hand.shells[0].folder / "outputs").exists()
+
+
+@pytest.mark.parametrize("by_hand", [3], indirect=True)
+def test_a_rank_that_never_arrives(by_hand):
+    first, second = (by_hand.start(rank, *JOB, "backend.timeout=6") for rank in (0, 1))
+    assert "Only 2 of 3 ranks arrived within 6 s (backend.timeout). Missing: rank 2." in first.wait(1).output
+    assert "2 of 3 ranks" in second.wait(1).output
+
+
+def test_a_sweep_under_a_launcher_goes_on_past_a_bad_job(by_hand):
+    sweep = [*JOB, "-m", "optimizer.lr=-1,1e30,0.1", "hydra.sweep.dir=sweep"]
+    for command in [by_hand.start(rank, *sweep) for rank in (0, 1)]:
+        command.wait(1)
+    statuses = [run.result["status"] for run in runs_in(by_hand.shells[0].folder / "sweep")]
+    assert statuses == ["failed", "diverged", "finished"]
+
+
+def test_a_search_is_refused_under_a_launcher(by_hand):
+    pytest.importorskip("optuna")
+    assert "must be a plain grid" in by_hand.start(0, *JOB, "experiment=search_lr").wait(2).output
+
+
+def test_two_jobs_started_together_do_not_collide(shell):
+    time.sleep(1 - time.time() % 1)
+    for job in [shell.start("train", *JOB, "backend.nproc=2") for _ in range(3)]:
+        job.wait()
+    assert [run.result["status"] for run in runs_in(shell.folder / "outputs")] == ["finished"] * 3

@@ -1,0 +1,274 @@
+"""Against real stores: SQLite, and an `mlflow server` on loopback."""
+
+import json
+import os
+import shutil
+import signal
+import urllib.request
+from contextlib import suppress
+from types import SimpleNamespace
+
+import kit
+import mlflow
+import numpy as np
+import psutil
+import pytest
+import torch
+from harness import BIN, TINY, Run, free_port, runs_in, trouble, wait_until
+
+from ddp_suite import models
+from ddp_suite.tracking.destination import Destination
+
+JOB = [
+    *(override for override in TINY if "mlflow" not in override),
+    "backend.nproc=2",
+    "trainer.log_every_steps=1",
+]
+PATIENT = "mlflow.wait_seconds=120"
+
+
+def client_for(uri):
+    mlflow.set_tracking_uri(uri)
+    return mlflow.MlflowClient(uri)
+
+
+def runs_of(client, experiment="ddp-suite"):
+    found = client.get_experiment_by_name(experiment)
+    return client.search_runs([found.experiment_id]) if found else []
+
+
+def points(client, run_id, key):
+    return sorted((point.step, point.value) for point in client.get_metric_history(run_id, key))
+
+
+def assert_mirrors(client, run, status="FINISHED"):
+    run_id, history = run.result["mlflow_run_id"], run.result["history"]
+    assert client.get_run(run_id).info.status == status
+    for key, values in history.items():
+        assert points(client, run_id, key) == list(enumerate(values, 1))
+    assert points(client, run_id, "step_loss") == [
+        (r["step"], r["metrics"]["loss"]) for r in run.records("step")
+    ]
+    assert {"config.yaml", "result.json"} <= {file.path for file in client.list_artifacts(run_id)}
+
+
+class Server:
+    def __init__(self, shell, store):
+        self.shell, self.store, self.port = shell, store, free_port()
+        self.uri = f"http://127.0.0.1:{self.port}"
+
+    def start(self):
+        options = [
+            "--host=127.0.0.1",
+            f"--port={self.port}",
+            "--workers=1",
+            f"--backend-store-uri={self.store}",
+        ]
+        self.command = self.shell.spawn(
+            BIN / "mlflow", "server", *options, env={"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        )
+        self.command.wait_for(self.answers)
+        return self
+
+    def answers(self):
+        with suppress(OSError), urllib.request.urlopen(f"{self.uri}/health", timeout=5):
+            return True
+        return False
+
+    def signal(self, number):
+        os.killpg(self.command.pid, number)
+
+
+@pytest.fixture(scope="module")
+def swept(module_shell):
+    """The default store, after a sweep."""
+    job = [override for override in JOB if override != "~callbacks.plots"]
+    runs = module_shell.sweep(*job, "optimizer.lr=0.01,0.1", "seed=1,2", PATIENT)
+    return SimpleNamespace(runs=runs, uri=f"sqlite:///{module_shell.folder}/mlflow.db")
+
+
+@pytest.fixture(scope="module")
+def server(module_shell, swept):
+    return Server(module_shell, swept.uri).start()
+
+
+@pytest.fixture
+def served(server, request):
+    """Overrides that send a test's runs to an experiment of its own."""
+    if server.command.status is not None:
+        server.start()
+    return [f"mlflow.tracking_uri={server.uri}", f"mlflow.experiment={request.node.name}", PATIENT]
+
+
+def test_a_sweep_is_a_parent_with_a_child_per_job_and_the_server_shows_it(swept, server):
+    client = client_for(server.uri)
+    (parent,) = [run for run in runs_of(client) if "mlflow.parentRunId" not in run.data.tags]
+    children = {run.info.run_name: run for run in runs_of(client) if run.info.run_id != parent.info.run_id}
+    assert set(children) == {f"optimizer.lr={lr} seed={seed}" for lr in (0.01, 0.1) for seed in (1, 2)}
+    assert (parent.info.status, [f.path for f in client.list_artifacts(parent.info.run_id)]) == (
+        "FINISHED",
+        ["summary.csv"],
+    )
+    assert len(swept.runs) == 4
+    assert f"mlflow ui --backend-store-uri {swept.uri}" in swept.runs[0].output
+    for run in swept.runs:
+        assert_mirrors(client, run)
+        data = children[run.result["name"]].data
+        assert data.tags["mlflow.parentRunId"] == parent.info.run_id
+        assert {
+            "model": "small_cnn",
+            "dataset": "digits",
+            "device": "cpu",
+            "world_size": "2",
+        }.items() <= data.tags.items()
+        assert f"optimizer.lr={data.params['optimizer.lr']} seed={data.params['seed']}" == run.result["name"]
+        assert data.metrics["test_accuracy"] == run.result["test"]["accuracy"]
+        assert {"step_grad_norm", "peak_memory_mib", "images_per_second", "seconds_sync"} <= set(data.metrics)
+    assert {"curves.png", "confusion.png"} <= {
+        f.path for f in client.list_artifacts(run.result["mlflow_run_id"])
+    }
+
+
+def test_a_run_records_how_to_repeat_it(swept):
+    environment = json.loads((swept.runs[0].path / "environment.json").read_text())
+    assert "optimizer.lr=0.01,0.1" in environment["command"]
+    assert environment["packages"]["mlflow"] == mlflow.__version__
+    assert environment["hardware"]["cores"] == os.cpu_count()
+    assert len({run.result["data_fingerprint"] for run in swept.runs}) == 1
+
+
+def test_the_true_status_and_one_run_with_no_doubled_points_across_resumes(shell, server, served, request):
+    client = client_for(server.uri)
+    run = shell.train(*JOB, *served, *trouble("SIGTERM", 3), status=143)
+    assert_mirrors(client, run, "KILLED")
+    (shell.folder / "troubled").unlink()
+    run = shell.resume(run, "callbacks.trouble.action=SIGKILL", "callbacks.trouble.step=7", status=1)
+    assert_mirrors(client, run, "FAILED")
+    run = shell.resume(run, "backend.timeout=99")
+    assert run.result["resumed_at_steps"] == [3, 4]
+    assert_mirrors(client, run)
+    (tracked,) = runs_of(client, request.node.name)
+    assert (tracked.info.run_name, tracked.data.tags["resumed.backend.timeout"]) == (
+        "small_cnn-digits-2xcpu",
+        "99",
+    )
+
+
+def test_a_job_that_is_killed_whole_is_not_left_running(shell, server, served, request):
+    command = shell.start("train", *JOB, *served, *trouble("pause", 5), "hydra.run.dir=run")
+    command.wait_for((shell.folder / "troubled").exists)
+    os.killpg(command.pid, signal.SIGKILL)
+    client = client_for(server.uri)
+    wait_until(lambda: [run.info.status for run in runs_of(client, request.node.name)] == ["FAILED"])
+    assert Run(shell.folder / "run").result["status"] == "failed"
+
+
+@pytest.mark.parametrize("fate", ["freezes", "dies"])
+def test_a_server_that_fails_mid_run_costs_a_warning_and_upload_sends_the_rest(
+    shell, server, served, request, fate
+):
+    client, run = client_for(server.uri), Run(shell.folder / "run")
+    command = shell.start(
+        "train", *JOB, *served, *trouble("pause", 5), "mlflow.wait_seconds=2", "hydra.run.dir=run"
+    )
+    command.wait_for(lambda: any(run.data.metrics for run in runs_of(client, request.node.name)))
+    server.signal(signal.SIGSTOP if fate == "freezes" else signal.SIGKILL)
+    try:
+        (shell.folder / "go-on").touch()
+        output = command.wait().output
+    finally:
+        server.signal(signal.SIGCONT) if fate == "freezes" else server.start()
+    assert f"ddp-suite upload {run.path}" in output
+    assert run.result["status"] == "finished"
+    copy = Run(shutil.copytree(run.path, shell.folder / "copied"))
+    for folder in (copy.path, run.path, copy.path):
+        shell.run("upload", folder)
+    assert len(runs_of(client, request.node.name)) == 1
+    assert_mirrors(client, copy)
+
+
+def test_an_absent_server_and_its_password(shell, server, served):
+    absent = f"mlflow.tracking_uri=http://someone:hunter2@127.0.0.1:{free_port()}"
+    arguments = ["train", "-m", *JOB, *served[1:], absent, "seed=1,2", "hydra.sweep.dir=sweep"]
+    output = shell.run(*arguments, env={"MLFLOW_TRACKING_PASSWORD": "hunter2"}).output
+    assert "MLflow does not have everything" in output
+    shell.run("upload", "sweep", served[0])
+    client = client_for(server.uri)
+    for run in runs_in(shell.folder / "sweep"):
+        assert_mirrors(client, run)
+        tracked = client.get_run(run.result["mlflow_run_id"])
+        assert client.get_run(tracked.data.tags["mlflow.parentRunId"]).info.status == "FINISHED"
+        assert "hunter2" not in str(tracked)
+    assert not [
+        file for file in shell.folder.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()
+    ]
+
+
+def test_long_values_many_keys_odd_names_system_metrics_and_a_logged_model(shell, server, served):
+    photos = kit.write_photos(
+        shell.folder / "photos", 4, {"a$b$ <c>%": (200, 50, 50), "日本 (1)": (50, 50, 200)}
+    )
+    tags = ",".join(f"key{number}:{number}" for number in range(130))
+    job = [
+        f"dataset.root={photos}",
+        "dataset=folder",
+        "trainer.epochs=1",
+        f"+mlflow.tags={{{tags},long:{'x' * 9000}}}",
+    ]
+    job += [
+        "mlflow.system_metrics=true",
+        "mlflow.log_model=true",
+        "loss.class_weights={}",
+        "+mlflow.tags.a%b=c",
+    ]
+    run = shell.train(*job, *served)
+    tracked = client_for(server.uri).get_run(run.result["mlflow_run_id"])
+    assert (tracked.info.status, tracked.data.tags["key129"], tracked.data.tags["a_b"]) == (
+        "FINISHED",
+        "129",
+        "c",
+    )
+    assert tracked.data.params["mlflow.tags.long"] == "x" * 5000
+    assert 0 < tracked.data.metrics["system/system_memory_usage_percentage"] < 100
+    model, images = (
+        models.small_cnn(2, 3).eval(),
+        np.random.RandomState(0).randn(5, 3, 16, 16).astype(np.float32),
+    )
+    model.load_state_dict(run.weights("best"))
+    logged = mlflow.pyfunc.load_model(f"runs:/{tracked.info.run_id}/model").predict(images)
+    assert logged == pytest.approx(model(torch.from_numpy(images)).detach().numpy(), abs=1e-4)
+
+
+def test_a_deleted_experiment_is_explained(shell, server, served, request):
+    client = client_for(server.uri)
+    client.delete_experiment(client.create_experiment(request.node.name))
+    assert "was deleted. Run `mlflow experiments restore" in shell.train(*JOB, *served).output
+
+
+def test_four_jobs_meet_a_new_database_in_a_folder_given_as_uri(shell):
+    job = [*JOB, "backend.nproc=1", "mlflow.tracking_uri=./new store", "mlflow.experiment=new", PATIENT]
+    for command in [shell.start("train", *job) for _ in range(4)]:
+        assert f"'sqlite:///{shell.folder}/new store/mlflow.db'" in command.wait().output
+    client = client_for(f"sqlite:///{shell.folder}/new store/mlflow.db")
+    assert len(runs_of(client, "new")) == 4
+    for run in runs_in(shell.folder / "outputs"):
+        assert_mirrors(client, run)
+    assert sorted(path.name for path in shell.folder.glob("[!.]*")) == ["new store", "outputs"]
+
+
+def test_tracking_can_be_off(shell):
+    run = shell.train(*TINY)
+    assert run.result["mlflow_run_id"] is None
+    assert [path.name for path in shell.folder.glob("[!.]*")] == ["run"]
+
+
+def test_sqlite_on_a_network_file_system_is_explained(monkeypatch):
+    mounts = [
+        SimpleNamespace(mountpoint=at, fstype=kind) for at, kind in (("/", "ext4"), ("/project", "lustre"))
+    ]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    assert (
+        "network file system (lustre)"
+        in Destination(tracking_uri="sqlite:////project/a/mlflow.db").warnings()[0]
+    )
+    assert not Destination(tracking_uri="sqlite:////project2/mlflow.db").warnings()
