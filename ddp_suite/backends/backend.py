@@ -16,7 +16,7 @@ from ddp_suite.backends.cpu_tuning import keep_freed_memory
 from ddp_suite.backends.devices import Cpu, Gpu
 from ddp_suite.backends.intel import IPEX
 from ddp_suite.backends.runtime import Runtime
-from ddp_suite.errors import UserError
+from ddp_suite.errors import UserError, some
 from ddp_suite.launch.address import check_init_method
 from ddp_suite.launch.cores import cores_per_rank
 from ddp_suite.launch.meeting import Meeting
@@ -24,6 +24,18 @@ from ddp_suite.launch.placement import Placement
 from ddp_suite.launch.team import Team
 
 Auto = Literal["auto"]
+
+
+def new_cpu_group(timeout: timedelta) -> dist.ProcessGroup:
+    """A new group inherits the default group's device, and torch refuses an XPU for gloo."""
+    world = dist.group.WORLD
+    assert world
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
+    finally:
+        if device:
+            world.bound_device_id = device
 
 
 @dataclass
@@ -81,10 +93,12 @@ class Backend:
         ipex = self._uses_ipex()
         if ipex:
             IPEX.load()  # Before any device call, and before the oneCCL bindings.
-        torch.use_deterministic_algorithms(self.deterministic, warn_only=True)
+        torch.use_deterministic_algorithms(
+            self.deterministic
+        )  # Warnings only would leave attention as it is.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         device = self.hardware.select(placement, self.deterministic)  # Before the group exists.
-        runtime = Runtime(Team(placement), self.hardware, device, ipex=ipex)
+        runtime = Runtime(Team(placement), self.hardware, device, ipex=ipex, timeout=self.timeout)
         self._choose_numerics(runtime)
         if meeting:
             self._join(runtime, meeting)
@@ -98,6 +112,7 @@ class Backend:
 
     def _join(self, runtime: Runtime, meeting: Meeting) -> None:
         placement, timeout = meeting.placement, timedelta(seconds=self.timeout)
+        self._check_agreement(runtime, meeting)
         library = self.load_library(placement)
         runtime.collectives, runtime.collectives_name = self.collectives_for(placement, library)
         dist.init_process_group(
@@ -108,11 +123,22 @@ class Backend:
             timeout=timeout,
             device_id=runtime.device if library in ("nccl", "xccl") else None,
         )
-        group = dist.group.WORLD if library == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
-        runtime.team = Team(placement, cast(dist.ProcessGroup, group))
-        precisions = set(runtime.team.gather(runtime.precision))
-        if len(precisions) > 1:
-            raise UserError(f"The hosts would train in {sorted(precisions)}. Set backend.precision.")
+        assert dist.group.WORLD
+        runtime.team = Team(placement, dist.group.WORLD if library == "gloo" else new_cpu_group(timeout))
+
+    def _check_agreement(self, runtime: Runtime, meeting: Meeting) -> None:
+        """Before the group is made, which would hang or fail obscurely."""
+        own = f"{self.name} in {runtime.precision}", self.hardware.identity(runtime.device)
+        kinds, devices = zip(*meeting.gather(own), strict=True)
+        if len(set(kinds)) > 1:
+            raise UserError(
+                f"The hosts would use {some(sorted(set(kinds)))}. Set backend and backend.precision."
+            )
+        if own[1] and len(set(devices)) < len(devices):
+            raise UserError(
+                f"{len(devices)} ranks need a GPU each, but they were given {len(set(devices))} between them. "
+                "Lower the launcher's ranks per host."
+            )
 
     def _uses_ipex(self) -> bool:
         if self.ipex == "auto":

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import socket
 import sys
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,10 @@ class Cpu:
 
     def name(self, device: torch.device) -> str:
         return processor_name()
+
+    def identity(self, device: torch.device) -> str | None:
+        """Equal for two ranks that got the same device, if that is a fault."""
+        return None
 
     def has_native_bf16(self, device: torch.device) -> bool:
         cpuinfo = Path("/proc/cpuinfo")
@@ -75,9 +80,9 @@ class Gpu(Cpu):
 
     def check_ranks(self, placement: Placement) -> None:
         count = len(self._own_indices())
-        # A launcher may show each rank its own device only.
+        # A launcher may show each rank only its own devices. Their identities then tell.
         is_masked = placement.launcher != OWN and any(map(os.environ.get, self.visibility_variables))
-        if placement.local_size > count and not (count == 1 and is_masked):
+        if placement.local_size > count and not is_masked:
             raise UserError(
                 f"{placement.local_size} ranks on this host need a GPU each, but it has {count}. "
                 "Lower backend.nproc, or the launcher's ranks per host."
@@ -88,6 +93,7 @@ class Gpu(Cpu):
         indices = self._own_indices()
         index = indices[placement.local_rank % len(indices)]
         self.module.set_device(index)
+        self.module.reset_peak_memory_stats()  # An earlier job of a sweep may have run in this process.
         return torch.device(self.type, index)
 
     def name(self, device: torch.device) -> str:
@@ -117,12 +123,21 @@ class Cuda(Gpu):
         torch.backends.cuda.matmul.allow_tf32 = True
         return super().select(placement, deterministic)
 
+    def identity(self, device: torch.device) -> str:
+        return f"{socket.gethostname()} {self.module.get_device_properties(device).uuid}"
+
 
 class Xpu(Gpu):
     type = "xpu"
     maker = "Intel"
     visibility_variables = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
     install = "Run `pip install torch torchvision --index-url https://download.pytorch.org/whl/xpu`."
+
+    def identity(self, device: torch.device) -> str:
+        """From the masks, since torch 2.8 gives no UUID. Under Slurm, a step's own GPUs may be renumbered."""
+        masks = [os.environ.get(name) for name in self.visibility_variables]
+        own_gpus = os.environ.get("SLURM_LOCALID") if "SLURM_GPUS_PER_TASK" in os.environ else None
+        return f"{socket.gethostname()} {masks} {own_gpus} {device.index}"
 
     def can_scale_loss(self, device: torch.device) -> bool:
         return bool(self.module.get_device_properties(device).has_fp64)  # GradScaler uses float64.

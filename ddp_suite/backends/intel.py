@@ -44,7 +44,7 @@ CCL_BINDINGS = IntelPackage("oneccl_bind_pt", "oneccl_bindings_for_pytorch", "cc
 
 def prepare_oneccl(placement: Placement) -> None:
     """Outside MPI, oneCCL must be told who is on this host. What the user exported stands."""
-    if placement.under_mpi:
+    if placement.under_mpi and placement.launcher != "Open MPI":  # oneCCL speaks only to MPICH's family.
         return
     for name, value in {
         "CCL_PROCESS_LAUNCHER": "none",

@@ -1,5 +1,6 @@
 """What one rank really runs on, once its backend has started."""
 
+import math
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ class Runtime:
     collectives: Collectives = field(default_factory=Collectives)
     collectives_name: str = "none"
     cores: int = 1
+    timeout: float = math.inf
     precision: str = "fp32"
     channels_last: bool = False
     matmul_convolutions: bool = False
@@ -43,10 +45,9 @@ class Runtime:
     def memory_format(self) -> torch.memory_format:
         return torch.channels_last if self.channels_last else torch.contiguous_format
 
-    @property
-    def wants_fused_optimizer(self) -> bool:
-        # IPEX fuses the step itself. Fused SGD leaves its momentum unset if a first step is skipped.
-        return not self.ipex and self.precision != "fp16"
+    def can_fuse(self, optimizer: object) -> bool:
+        # IPEX fuses the step itself. Fused SGD leaves its momentum unset if loss scaling skips a first step.
+        return not self.ipex and not (self.precision == "fp16" and optimizer is torch.optim.SGD)
 
     def describe(self) -> dict[str, Any]:
         return {

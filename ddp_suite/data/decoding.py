@@ -1,12 +1,13 @@
 """Turning an image file into the picture that a person sees."""
 
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ddp_suite.errors import UserError
 
@@ -15,6 +16,15 @@ Pixels = NDArray[np.uint8]
 
 # Not all of Pillow's formats: some hand the file to another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _GREY_MODES = ("1", "L", "LA", "I", "F")
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is our limit.
@@ -37,7 +47,7 @@ def open_image(path: str) -> Iterator[Image.Image]:
         raise _broken(path, f"it has more than {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
         raise _broken(path, f"it is none of {', '.join(_FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
         raise _broken(path, str(error)) from error
 
 
@@ -56,8 +66,10 @@ def decode(path: str, channels: int, shorter_side: int | None = None) -> Pixels:
     with open_image(path) as image:
         if shorter_side:
             image.draft(None, (shorter_side, shorter_side))  # A large JPEG can skip most of its work.
-        ImageOps.exif_transpose(image, in_place=True)
         picture = _on_white(_eight_bit(image)).convert("L" if channels == 1 else "RGB")
+        # Not ImageOps.exif_transpose, which rewrites the other tags and fails on mistyped ones.
+        if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+            picture = picture.transpose(turn)
         if shorter_side and (scale := shorter_side / min(picture.size)) < 1:
             size = (round(picture.width * scale), round(picture.height * scale))
             picture = picture.resize(size, Image.Resampling.BICUBIC)

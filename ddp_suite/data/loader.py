@@ -102,7 +102,8 @@ class Loader(Dataset[Any]):
 def choose_workers(images: Images, augment: Augment | None, device: torch.device, cores: int) -> int:
     """When the CPU also trains, workers get a small part of the rank's cores."""
     if isinstance(images, ArrayImages) and not (augment and augment.transforms):
-        return 0
+        is_resident = device.type == "cpu" or images.pixels.numel() <= _MOST_RESIDENT_BYTES
+        return 0 if is_resident else 1
     return min(_MOST_WORKERS, cores // 4 if device.type == "cpu" else max(1, cores - 1))
 
 

@@ -88,6 +88,8 @@ def _tidy_override(argument: str, is_sweep: bool) -> list[str]:
     if name == "mlflow.tracking_uri" and hide_credentials(value) != value:
         os.environ[URI_VARIABLE] = value.strip("'\"")  # Hydra would write it to multirun.yaml.
         return [f"{key}=null"]
+    if name.startswith("mlflow.tags."):
+        key, argument = f"++{name}", f"++{name}={value}"
     is_quoted = re.fullmatch(r"""(['"]).*\1""", value)
     if name in _TEXT_KEYS and value != "null" and not is_quoted:
         is_list = is_sweep and not name.startswith("hydra") and not os.path.exists(value)  # noqa: PTH110

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
+import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ddp_suite.data.cache import Cache, default_cache_dir
@@ -110,3 +111,9 @@ class DataBuilder:
         return Dataset(
             source.classes, splits, preprocessing, source.fingerprint(), self._workers, self._skipped_files
         )
+
+
+def data_fingerprint(config: Config) -> str:
+    torch.set_num_threads(1)  # This may run in a fork, where a thread pool would hang.
+    data = DataBuilder(config)
+    return data.cut(data.read()).fingerprint()

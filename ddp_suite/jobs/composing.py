@@ -99,6 +99,9 @@ def without_recipe_leftovers(config: Config, overrides: list[str]) -> Config:
 
     What means the same for every option stays, such as a warm-up, or `pretrained` for another model.
     """
+    typed = {parse(text).key_or_group for text in overrides}
+    if "trainer.batch_size" in typed and "trainer.batch_size_per_rank" not in typed:
+        config["trainer"]["batch_size_per_rank"] = None
     name = config["choices"]["experiment"]
     files = [folder / f"{name}.yaml" for folder in search_path.folders("experiment") if name]
     recipe = next((read_yaml(file) for file in files if file.is_file()), DictConfig({}))

@@ -8,9 +8,10 @@ from pydantic import PositiveInt
 
 from ddp_suite.backends import Backend, Runtime
 from ddp_suite.data.images import Source
+from ddp_suite.data.splits import cut
 from ddp_suite.errors import UserError, some
 from ddp_suite.jobs.build_data import DataBuilder
-from ddp_suite.jobs.build_model import load_trained_model
+from ddp_suite.jobs.build_model import load_trained_model, try_model
 from ddp_suite.jobs.failures import FailureGuard
 from ddp_suite.jobs.job import Job
 from ddp_suite.jobs.logs import log
@@ -37,12 +38,21 @@ class EvaluationWork:
         whole = data.read()
         source = data.cut(whole)
         is_other_data = source.fingerprint() != checkpoint["data_fingerprint"]
-        if is_other_data and not (wanted or whole.val or whole.test):
-            source = whole  # None of it was trained on, so nothing needs holding out.
+        is_same_place = data.settings.root == checkpoint["config"]["dataset"].get("root")
+        if is_other_data and not (wanted or whole.val or whole.test or is_same_place):
+            source = cut(
+                whole, 0, data.settings.max_images, data.settings.split_seed
+            )  # New images: score all.
         self._split = wanted or list(source.splits())[-1]
         if self._split not in source.splits():
             raise UserError(f"The data has no {self._split} split, only {some(source.splits())}.")
-        self._dataset = data.dataset(source, stored_preprocessing(checkpoint), only=self._split)
+        if is_other_data and self._split == "val" and not whole.val:
+            log.warning(
+                "The data or its cut has changed, so this hold-out may have images that were trained on."
+            )
+        preprocessing = data.preprocessing(source, stored_preprocessing(checkpoint))
+        try_model(self._model, preprocessing, len(checkpoint["classes"]))
+        self._dataset = data.dataset(source, preprocessing, only=self._split)
         self._classes: list[str] = checkpoint["classes"]
         self._match_classes(source)
 

@@ -26,6 +26,10 @@ _KNOWN_CAUSES = {
         "Another rank did not answer within backend.timeout. It may hang, or need a longer time-out."
     ),
     r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Read error)|DistNetworkError": _LOST_CONTACT,
+    r"does not have a deterministic implementation": (
+        "This model needs an operator with no deterministic kernel on this device, so it cannot run with "
+        "backend.deterministic=true or sync=exact. For VGG, model.head=small avoids it."
+    ),
     r"Expected to have finished reduction": (
         "Some of the model's parameters get no gradient. Set sync.find_unused_parameters=true."
     ),

@@ -11,6 +11,8 @@ from ddp_suite.runs.folder import RunFolder, find_runs
 from ddp_suite.runs.sweep import SweepFolder
 from ddp_suite.tracking.destination import URI_VARIABLE, Destination, settle_uri
 
+_CREDENTIALS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD")
+
 
 def _read_arguments(arguments: list[str], keys: tuple[str, ...]) -> tuple[list[Path], dict[str, str]]:
     """A folder's name may hold `=`, so only the known keys are settings."""
@@ -70,11 +72,14 @@ def _destination(run: RunFolder, values: dict[str, str]) -> Destination:
     A database that is not there, as when the folder was copied from a cluster, gives way to the default.
     """
     stored = settings(Destination, "mlflow", run.read_config()["mlflow"])
-    is_elsewhere = stored.tracking_uri and stored.database_file and not stored.database_file.parent.exists()
-    uri = (
-        values.get("mlflow.tracking_uri")
-        or os.environ.get(URI_VARIABLE)
-        or (not is_elsewhere and stored.tracking_uri)
-    )
+    uri = values.get("mlflow.tracking_uri") or os.environ.get(URI_VARIABLE)
+    if not uri and stored.tracking_uri:
+        if not stored.database_file and any(map(os.environ.get, _CREDENTIALS)):
+            raise UserError(
+                "your MLflow credentials go only to a server that you name. "
+                f"If this one is yours, add mlflow.tracking_uri={stored.tracking_uri}"
+            )
+        if not stored.database_file or stored.database_file.parent.exists():
+            uri = stored.tracking_uri
     experiment = values.get("mlflow.experiment", stored.experiment)
-    return replace(stored, tracking_uri=settle_uri(uri or None, Path.cwd()), experiment=experiment)
+    return replace(stored, tracking_uri=settle_uri(uri, Path.cwd()), experiment=experiment)

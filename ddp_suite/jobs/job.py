@@ -1,12 +1,15 @@
 """What a rank is handed: plain values that are the same on every rank."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from ddp_suite.runs.config import Config
 from ddp_suite.runs.folder import Result, RunFolder
+
+OF_EACH_HOST = ("dataset.root", "loader", "weights", "checkpoint", "backend.threads", "backend.init_method")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Job:
     has_checkpoint: bool = False
     is_done: bool = False
     """The folder already holds this very run, finished."""
+    host_keys: Sequence[str] = OF_EACH_HOST
+    """The settings that a rank keeps as its own, when it takes the rest from rank 0."""
     started: float = field(default_factory=time.time)
 
     @property

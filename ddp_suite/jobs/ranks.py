@@ -3,6 +3,7 @@
 As a program, this is the rank that `mpiexec` starts for `backend=cpu_mpi`.
 """
 
+import gc
 import json
 import socket
 import sys
@@ -19,7 +20,7 @@ from ddp_suite.errors import JobError, UserError, some
 from ddp_suite.jobs.build_recipe import build_backend
 from ddp_suite.jobs.evaluate import EvaluationWork
 from ddp_suite.jobs.failures import Failure, FailureGuard
-from ddp_suite.jobs.job import Job
+from ddp_suite.jobs.job import OF_EACH_HOST, Job
 from ddp_suite.jobs.logs import log, log_to_console
 from ddp_suite.jobs.targets import checked_value
 from ddp_suite.jobs.train_rank import TrainingWork
@@ -29,12 +30,11 @@ from ddp_suite.launch.local import Ending
 from ddp_suite.launch.meeting import Meeting
 from ddp_suite.launch.placement import Placement, detect
 from ddp_suite.launch.signals import StopRequest
-from ddp_suite.runs.config import differences
+from ddp_suite.runs.config import differences, flatten, is_under
 from ddp_suite.tracking import background
 
 T = TypeVar("T")
 Work = TrainingWork | EvaluationWork
-_OF_EACH_HOST = ("dataset.root", "loader", "weights", "checkpoint", "backend.threads", "backend.init_method")
 _OF_RANK_ZERO = ("mlflow", "output", "backend.nproc")
 
 _launched: tuple[Meeting, FailureGuard] | None = None  # Under a launcher, ranks meet once for a whole sweep.
@@ -112,6 +112,7 @@ def _run_as_launched_rank(job: Job, settle: Callable[[Job], Job], placement: Pla
         meeting = _meet(job, placement)
         _launched = meeting, FailureGuard(meeting)
     meeting, guard = _launched
+    gc.collect()  # Frees the device memory of a sweep's earlier job.
     log_to_console(placement.is_leader)
     with StopRequest().listening() as stop:
         job = _agree_on_job(job, settle, meeting)
@@ -147,17 +148,16 @@ def _agree_on_job(own: Job, settle: Callable[[Job], Job], meeting: Meeting) -> J
 
     def decide() -> dict[str, Any] | None:
         for rank, config in enumerate(configs):
-            if found := differences(configs[0], config, ignore=(*_OF_EACH_HOST, *_OF_RANK_ZERO, "choices")):
+            if found := differences(configs[0], config, ignore=(*OF_EACH_HOST, *_OF_RANK_ZERO, "choices")):
                 listed = some((f"{key} ({ours} and {theirs})" for key, (ours, theirs) in found.items()), 10)
                 raise UserError(f"Ranks 0 and {rank} were given different settings: {listed}.")
         return asdict(settle(own)) if configs else None
 
     job = Job(**meeting.share(_together(meeting, decide)))
-    if "resume_with" not in own.config:
-        for *section, key in (key.split(".") for key in _OF_EACH_HOST):
-            source, target = (c[section[0]] if section else c for c in (own.config, job.config))
-            if key in source:
-                target[key] = source[key]
+    for key, value in flatten(own.config).items():
+        if is_under(key, own.host_keys):
+            section, _, name = key.rpartition(".")
+            (job.config[section] if section else job.config)[name] = value
     return replace(job, started=own.started)  # Hosts' clocks differ.
 
 

@@ -53,6 +53,21 @@ class SweepStopped(BaseException):
         self.signal = signal
 
 
+def swept_keys(composed: DictConfig, overrides: list[str]) -> list[str]:
+    in_file = [f"{key}={values}" for key, values in (composed.hydra.sweeper.get("params") or {}).items()]
+    return list(
+        dict.fromkeys(o.key_or_group for o in map(parse, in_file + overrides) if o.is_sweep_override())
+    )
+
+
+def _has_same_data(job: Job, run: RunFolder) -> bool:
+    from ddp_suite.jobs.build_data import data_fingerprint
+    from ddp_suite.launch.local import in_child
+
+    recorded = run.read_result().get("data_fingerprint")
+    return not recorded or recorded == in_child(lambda: data_fingerprint(job.config))
+
+
 @dataclass(frozen=True)
 class Sweep:
     folder: SweepFolder
@@ -80,8 +95,6 @@ class Sweep:
             )
         if RunFolder(path).holds_run():
             raise UserError(f"{path} holds a single run. Choose another hydra.sweep.dir.")
-        in_file = [f"{key}={values}" for key, values in (sweeper.get("params") or {}).items()]
-        swept = [o.key_or_group for o in map(parse, in_file + arguments.overrides) if o.is_sweep_override()]
         sections: Config = {
             key: OmegaConf.to_container(first[key], resolve=True) for key in ("mlflow", "sweep")
         }
@@ -89,7 +102,7 @@ class Sweep:
             SweepFolder(path),
             arguments.command,
             secrets.token_hex(4),
-            list(dict.fromkeys(swept)),
+            swept_keys(first, arguments.overrides),
             settings(SweepSettings, "sweep", sections["sweep"]),
             settings(Destination, "mlflow", with_absolute_paths(sections, Path.cwd())["mlflow"]),
             is_leader,
@@ -97,6 +110,12 @@ class Sweep:
             runs_jobs_here=is_plain,
             side_by_side=launcher.get("n_jobs", 1),
         )
+        if hide_credentials(uri := str(first.mlflow.tracking_uri)) != uri and "${" not in str(
+            OmegaConf.to_container(first.mlflow)
+        ):
+            raise UserError(
+                "Hydra would copy the password in mlflow.tracking_uri to multirun.yaml. Export MLFLOW_TRACKING_URI instead."
+            )
         sweep._check_search(str(sweeper.get("direction", "")))
         if is_leader:
             name = sweep.destination.run_name or f"sweep {', '.join(sweep.swept_keys) or path.name}"
@@ -126,12 +145,10 @@ class Sweep:
         name = hide_credentials(" ".join(f"{key}={given[key]}" for key in self.swept_keys if key in given))
         log.info("\nJob %d: %s", node.job.num, name)
         sweep_id = self.folder.read().get("id")
-        job = Job(
-            "train", read_config() | {"resume": None}, node.runtime.output_dir, self.command, name, sweep_id
-        )
+        job = Job("train", {}, node.runtime.output_dir, self.command, name, sweep_id)
         if is_leader and self.runs_jobs_here:
             self._follow(self.folder.path)
-        job, exit_status, stop_signal = self._train(job, is_leader)
+        job, exit_status, stop_signal = self._train(job, read_config, is_leader)
         if is_leader or self.runs_jobs_here:  # Other ranks' folder is their own, and gives their status.
             self.folder.report_job(self.launch, node.job.num, job.folder, exit_status)
         if is_leader:
@@ -146,16 +163,17 @@ class Sweep:
             raise SweepStopped(stop_signal)
         return self._objective(job.folder if is_leader and not exit_status else None)
 
-    def _train(self, job: Job, is_leader: bool) -> tuple[Job, int, int]:
+    def _train(self, job: Job, read_config: Callable[[], Config], is_leader: bool) -> tuple[Job, int, int]:
         from ddp_suite.jobs.ranks import run_job
 
-        job = replace(job, folder_path=str(self._folder_for(job).path)) if is_leader else job
         try:
+            job = replace(job, config=read_config() | {"resume": None})
+            job = replace(job, folder_path=str(self._folder_for(job).path)) if is_leader else job
             with share_of_host(self.folder.path / ".jobs" / self.launch, self.side_by_side):
                 job, ending = run_job(job, resuming.continued_run)
         except JobError as error:
             log.error("%s", error)
-            if is_leader:
+            if is_leader and job.config:
                 self._record_refusal(job, str(error))
             return job, error.exit_status, 0
         if job.is_done:
@@ -163,7 +181,8 @@ class Sweep:
             if is_leader and background.undelivered(job.folder):
                 self._follow(job.folder.path)
         status = ending.exit_status
-        return job, status, status - 128 if status > 128 else ending.signal
+        late_signal = not (status or job.is_done) and is_leader and job.folder.read_result()["signal"]
+        return job, status, status - 128 if status > 128 else ending.signal or late_signal or 0
 
     def _folder_for(self, job: Job) -> RunFolder:
         """The folder of an earlier launch's job with these very settings, or else one that is free."""
@@ -172,7 +191,7 @@ class Sweep:
             with suppress(UserError):
                 run = RunFolder(file.parent)
                 is_same = not differences(run.read_config(), job.config, ignore=_NO_EFFECT_ON_RESULTS)
-                if is_same and run.path not in taken and not run.is_held():
+                if is_same and run.path not in taken and not run.is_held() and _has_same_data(job, run):
                     return run
         others = (RunFolder(Path(f"{job.folder_path}_{number}")) for number in itertools.count(1))
         return next(run for run in itertools.chain([job.folder], others) if not run.holds_run())
@@ -206,7 +225,9 @@ class Sweep:
         )
         if not self.is_leader:
             return exit_status
-        runs = [run for run, _ in jobs if run.read_result()]
+        # A job with no config has no folder, though an earlier launch may have left one of its name.
+        runs = [run for run, status in jobs if status != 2 or run.read_result().get("status") == "failed"]
+        runs = [run for run in runs if run.read_result()]
         if not any(self.folder.path.rglob("config.yaml")):  # No job ever started.
             shutil.rmtree(self.folder.path / ".jobs", ignore_errors=True)
             for name in ("sweep.json", "multirun.yaml"):

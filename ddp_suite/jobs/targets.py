@@ -62,7 +62,9 @@ def find_target(
         raise UserError(f"Cannot load {where}._target_={section['_target_']}: {cause}") from error
     others = [field.name for field in fields(shared) if field.name not in _SUPPLIED] if shared else []
     arguments = {key: value for key, value in section.items() if key not in ("_target_", *others)}
-    return Target(where, function, _checked(where, function, arguments, offered, others))
+    nested = {key: value for key, value in arguments.items() if has_target(value)}
+    checked = _checked(where, function, arguments, offered, others, unchecked=nested)
+    return Target(where, function, checked | {key: _built(f"{where}.{key}", nested[key]) for key in nested})
 
 
 def settings(kind: type[T], where: str, section: Mapping[str, Any], **supplied: Any) -> T:
@@ -78,6 +80,7 @@ def _checked(
     arguments: dict[str, Any],
     offered: Collection[str],
     other_keys: Collection[str] = (),
+    unchecked: Collection[str] = (),
 ) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters.values()
     named = {parameter.name: parameter for parameter in parameters if parameter.kind not in _VARIADIC}
@@ -91,7 +94,7 @@ def _checked(
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in (*arguments, *offered):
             raise UserError(f"{where}.{name} needs a value.")
-    hints = _type_hints(function)
+    hints = {key: hint for key, hint in _type_hints(function).items() if key not in unchecked}
     return {
         key: checked_value(f"{where}.{key}", value, hints.get(key, Any)) for key, value in arguments.items()
     }
@@ -106,12 +109,15 @@ def _type_hints(function: Callable[..., Any]) -> dict[str, Any]:
     return {}
 
 
+def _built(key: str, value: Any) -> Any:
+    try:
+        return instantiate({"value": value}, _convert_="all")["value"]
+    except (HydraException, JobError) as error:
+        raise UserError(f"Cannot build {key}: {error.__cause__ or error}") from error
+
+
 def checked_value(key: str, value: Any, annotation: Any) -> Any:
-    if has_target(value):
-        try:
-            return instantiate({"value": value}, _convert_="all")["value"]
-        except (HydraException, JobError) as error:
-            raise UserError(f"Cannot build {key}: {error.__cause__ or error}") from error
+    """Builds nothing, so it is safe on a stranger's config. So is `settings`."""
     try:
         adapter = TypeAdapter(annotation, config=_VALIDATION)
     except PydanticUserError:

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +24,14 @@ from ddp_suite.jobs.composing import (
     with_absolute_paths,
     without_recipe_leftovers,
 )
-from ddp_suite.jobs.job import Job
+from ddp_suite.jobs.job import OF_EACH_HOST, Job
 from ddp_suite.jobs.logs import log
 from ddp_suite.jobs.outcome import announce, finish_tracking
-from ddp_suite.jobs.search_path import CONF
-from ddp_suite.jobs.sweep import Sweep, SweepStopped
+from ddp_suite.jobs.search_path import CONF, GROUPS
+from ddp_suite.jobs.sweep import Sweep, SweepStopped, swept_keys
 from ddp_suite.jobs.targets import settings
 from ddp_suite.launch.placement import detect
-from ddp_suite.runs.config import Config
+from ddp_suite.runs.config import Config, is_under
 from ddp_suite.tracking import background
 from ddp_suite.tracking.destination import Destination
 
@@ -45,6 +46,7 @@ def train(arguments: Arguments) -> int:
         return 0
     if arguments.value("resume") not in (None, "auto"):
         return _resume(arguments, is_leader)
+    arguments = _allowing_swept_groups_keys(arguments)
     first = compose([text for text in arguments.overrides if not parse(text).is_sweep_override()])
     is_sweep = {"-m", "--multirun"} & set(arguments.flags) or "MULTIRUN" in str(first.hydra.mode)
     key = "hydra.sweep.dir" if is_sweep else "hydra.run.dir"
@@ -66,6 +68,17 @@ def train(arguments: Arguments) -> int:
             for path in fresh:
                 with suppress(OSError):  # Only what is still empty.
                     path.rmdir()
+
+
+def _allowing_swept_groups_keys(arguments: Arguments) -> Arguments:
+    """`model=resnet18,resnet50 model.stem=small`: Hydra would look for `stem` in the default model."""
+    recipe = [text for text in arguments.overrides if text.startswith("experiment=") and "," not in text]
+    if not (recipe or arguments.flags):
+        return arguments
+    groups = tuple(f"{key}." for key in swept_keys(compose(recipe), arguments.overrides) if key in GROUPS)
+    return replace(
+        arguments, overrides=["++" * text.startswith(groups) + text for text in arguments.overrides]
+    )
 
 
 def job_config(composed: DictConfig) -> Config:
@@ -122,11 +135,12 @@ def _resume(arguments: Arguments, is_leader: bool) -> int:
         raise UserError(
             "resume=RUN_DIR keeps its folder and config: leave out --multirun, experiment and hydra.*."
         )
-    meeting = [
-        text for text in overrides if parse(text).key_or_group in ("backend.timeout", "backend.init_method")
-    ]
-    config = plain(compose(meeting)) | {"resume_with": [text for text in overrides if text not in meeting]}
-    job = Job("train", config, str(Path(arguments.value("resume") or "").absolute()), arguments.command)
+    keys = {text: parse(text).key_or_group for text in overrides}
+    own = [text for text in overrides if is_under(keys[text], (*OF_EACH_HOST, "backend.timeout"))]
+    config = with_absolute_paths(plain(compose(own)), Path.cwd())
+    config["resume_with"] = [text for text in overrides if text not in own]  # For ranks to compare.
+    folder = str(Path(arguments.value("resume") or "").absolute())
+    job = Job("train", config, folder, arguments.command, host_keys=[keys[text] for text in own])
     return _run(job, lambda job: resuming.stored_run(job, overrides), is_leader)
 
 

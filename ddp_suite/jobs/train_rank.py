@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ddp_suite.backends import Backend, Runtime
-from ddp_suite.errors import UserError
+from ddp_suite.errors import UserError, some
 from ddp_suite.jobs.build_recipe import build_recipe
 from ddp_suite.jobs.failures import FailureGuard
 from ddp_suite.jobs.job import Job
@@ -31,6 +31,9 @@ class TrainingWork:
 
     def run(self, backend: Backend, runtime: Runtime, stop: StopRequest, guard: FailureGuard) -> int:
         job, team = self._job, runtime.team
+        fingerprints = team.gather(self._recipe.dataset.fingerprint)
+        if odd := [rank for rank, theirs in enumerate(fingerprints) if theirs != fingerprints[0]]:
+            raise UserError(f"Rank {some(odd)} has other data than rank 0. Is the copy on its host whole?")
         held = ExitStack()  # Not a `with` block: on failure the guard records first, and then lets go.
         if team.is_leader:
             self._take_folder(held)
@@ -100,6 +103,8 @@ class TrainingWork:
         environment = describe_environment(job.command, result["backend"]["device_name"])
         if first := read_json(folder.environment_file):
             environment = first | {"resumed": [*first.get("resumed", []), environment]}
+        if job.earlier:  # Or a kill in between would leave a longer run that says it has finished.
+            folder.write_result(result)
         folder.write_config(job.config)
         folder.write_result(result)
         write_json(folder.environment_file, environment)

@@ -61,11 +61,16 @@ def evaluate(arguments: Arguments) -> int:
         batch_size=trainer.evaluation_batch_size(trainer.batch_size),
         output=f"outputs/evaluate_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}",
     )
-    if arguments.value("backend.precision") is None and stored["backend"]["precision"] == "fp32":
-        config["backend"]["precision"] = "fp32"
+    _keep_full_precision(config, stored)
     folder = str(Path(config["output"]).absolute())
     job = Job("evaluate", with_absolute_paths(config, Path.cwd()), folder, arguments.command)
     return run_job(job, lambda job: job)[1].exit_status
+
+
+def _keep_full_precision(config: Config, stored: Config) -> None:
+    """A model that was trained in fp32 on purpose is not scored in bf16 by default."""
+    if config["backend"]["precision"] == "auto" and stored["backend"]["precision"] == "fp32":
+        config["backend"]["precision"] = "fp32"
 
 
 def _stored_dataset(stored: Config, trust: bool) -> Config:
@@ -90,8 +95,9 @@ def predict(arguments: Arguments) -> int:
     batch_size = checked_value("batch_size", config["batch_size"], PositiveInt)
     if Path(config["output"]).suffix.lower() != ".csv":
         raise UserError(f"output={config['output']} must be a .csv file.")
-    backend = build_backend(config)
     model, checkpoint = load_trained_model(config["checkpoint"], config["trust"])
+    _keep_full_precision(config, checkpoint["config"])
+    backend = build_backend(config)
     files, classes = _files_to_predict(config), checkpoint["classes"]
     count = min(1 + runners_up, len(classes))
 

@@ -54,7 +54,9 @@ def stated_address(placement: Placement, environment: Mapping[str, str] = os.env
     if not host and not (port and placement.on_one_host):
         return None
     host = host or LOOPBACK
-    return parse_tcp(f"tcp://{f'[{host}]' if ':' in host else host}:{port or _job_port(environment)}")
+    return parse_tcp(
+        f"tcp://{f'[{host}]' if ':' in host else host}:{port or _job_port(placement, environment)}"
+    )
 
 
 def derived_address(placement: Placement, environment: Mapping[str, str] = os.environ) -> Address:
@@ -71,7 +73,7 @@ def derived_address(placement: Placement, environment: Mapping[str, str] = os.en
             f"{placement.launcher} does not say where rank 0 runs. Install mpi4py for this MPI, or "
             "export MASTER_ADDR and MASTER_PORT, or set backend.init_method=tcp://HOST:PORT."
         )
-    return Address(host, int(environment.get("MASTER_PORT") or _job_port(environment)))
+    return Address(host, int(environment.get("MASTER_PORT") or _job_port(placement, environment)))
 
 
 def first_slurm_node(nodes: str) -> str:
@@ -79,9 +81,20 @@ def first_slurm_node(nodes: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
-def _job_port(environment: Mapping[str, str]) -> int:
-    job = [environment[name] for name in _JOB_VARIABLES if name in environment] or [str(os.getppid())]
+def _job_port(placement: Placement, environment: Mapping[str, str]) -> int:
+    # An MPI that starts its remote helpers through srun gives only their ranks a step.
+    names = [name for name in _JOB_VARIABLES if name != "SLURM_STEP_ID" or placement.launcher == "srun"]
+    job = [environment[name] for name in names if name in environment] or [str(_launcher_pid())]
     return 15000 + zlib.crc32(" ".join(job).encode()) % 15000  # Below the ports that Linux hands out.
+
+
+def _launcher_pid() -> int:
+    """The nearest ancestor that is not part of a rank, as a wrapper script is."""
+    with suppress(psutil.Error):
+        for ancestor in psutil.Process().parents():
+            if not {"PMI_RANK", "RANK", "MV2_COMM_WORLD_RANK"} & set(ancestor.environ()):
+                return ancestor.pid
+    return os.getppid()
 
 
 def listen(placement: Placement, port: int = 0) -> socket.socket:

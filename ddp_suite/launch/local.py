@@ -142,7 +142,8 @@ def _describe_exit(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     memory = " (if nobody sent it, memory ran out: lower trainer.micro_batch_size or loader.workers)"
-    return f"was killed by {signal.Signals(-status).name}{memory if -status == signal.SIGKILL else ''}"
+    hints = {signal.SIGKILL: memory, signal.SIGABRT: " (NCCL does so when a rank outlasts backend.timeout)"}
+    return f"was killed by {signal.Signals(-status).name}{hints.get(signal.Signals(-status), '')}"
 
 
 def find_mpiexec() -> str | None:

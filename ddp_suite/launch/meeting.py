@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import socket
 import threading
 import time
@@ -33,13 +34,11 @@ class Meeting:
         self._timeout = timedelta(seconds=timeout)
         self._deadline = time.monotonic() + timeout
         self._exchanges = 0
-        # torchrun's store outlives a restart of its ranks.
-        self._prefix = f"ddp-suite/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self._server: TCPStore | None = None
         file = Path(init_method.removeprefix("file://")) if init_method.startswith("file://") else None
         self._address = self._meet_by_file(file) if file else self._find_leader(init_method, listener)
-        self._store = self._connect()
-        self._call_roll()
+        self._prefix = secrets.token_hex(8)
+        self._call_roll(self._connect())
         if file and placement.is_leader:
             file.unlink(missing_ok=True)
         self._choose_interface()
@@ -63,6 +62,10 @@ class Meeting:
         ranks = range(self.placement.world_size if self.placement.is_leader else 0)
         return [json.loads(store.get(str(rank))) for rank in ranks]
 
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        return list(self.share(self.collect(value)))
+
     def part(self) -> None:
         """Leave together: a launcher kills the rest when one exits, and the store ends with rank 0."""
         with suppress(RuntimeError):
@@ -77,7 +80,7 @@ class Meeting:
 
     def watch_for_failure(self, handle: Callable[[str], None]) -> None:
         """Rank 0 may be blocked in a collective when another rank fails, so a thread looks out."""
-        store = self._connect()
+        store = PrefixStore(self._prefix, self._connect())
 
         def watch() -> None:
             with suppress(RuntimeError):
@@ -176,23 +179,41 @@ class Meeting:
 
     def _connect(self) -> Store:
         host, port = self._wait_for_leader(lambda: self._address, "at {}:{}".format(*self._address))
-        return PrefixStore(self._prefix, TCPStore(host, port, timeout=self._timeout))
+        return PrefixStore("ddp-suite", TCPStore(host, port, timeout=self._timeout))
 
-    def _call_roll(self) -> None:
-        size = self.placement.world_size
-        self._store.set(f"here/{self.placement.rank}", "")
-        arrived = self._store.add("arrived", 1)
+    def _call_roll(self, lobby: Store) -> None:
+        """torchrun's store outlives a restart of its ranks, so nothing found in it can be trusted.
+
+        Each rank leaves a fresh token, and rank 0 answers that token with a fresh prefix for all else.
+        """
+        size, token, arrived = self.placement.world_size, secrets.token_hex(8), 0
         try:
+            if not self.placement.is_leader:
+                lobby.set(f"token/{self.placement.rank}", token)
+                while not lobby.check([token]):
+                    self._pause(lambda: f"Rank 0 of {size} did not arrive")
+                self._prefix = lobby.get(token).decode()
+            self._store = PrefixStore(self._prefix, lobby)
+            self._store.set(f"here/{self.placement.rank}", "")
+            arrived, missing = self._store.add("arrived", 1), list(range(size))
             while (arrived := self._store.add("arrived", 0)) < size:
-                if time.monotonic() > self._deadline:
-                    missing = [rank for rank in range(size) if not self._store.check([f"here/{rank}"])]
-                    raise JobError(
-                        f"Only {arrived} of {size} ranks arrived within {self._timeout.total_seconds():g} s "
-                        f"(backend.timeout). Missing: rank {some(missing)}."
-                    )
-                time.sleep(_POLL_SECONDS)
+                if self.placement.is_leader:
+                    missing = [rank for rank in missing if not self._store.check([f"here/{rank}"])]
+                    for key in (f"token/{rank}" for rank in missing if lobby.check([f"token/{rank}"])):
+                        lobby.set(lobby.get(key).decode(), self._prefix)
+                self._pause(self._describe_arrivals)
         except RuntimeError as error:
             raise JobError(f"Rank 0 left after {arrived} of {size} ranks had arrived.") from error
+
+    def _describe_arrivals(self) -> str:
+        size = self.placement.world_size
+        missing = [rank for rank in range(size) if not self._store.check([f"here/{rank}"])]
+        return f"Only {size - len(missing)} of {size} ranks arrived (missing: rank {some(missing)})"
+
+    def _pause(self, describe: Callable[[], str]) -> None:
+        if time.monotonic() > self._deadline:
+            raise JobError(f"{describe()} within {self._timeout.total_seconds():g} s (backend.timeout).")
+        time.sleep(_POLL_SECONDS)
 
     def _choose_interface(self) -> None:
         # Rank 0 may know itself only as localhost, so it takes the route to the last rank.

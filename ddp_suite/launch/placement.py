@@ -84,7 +84,7 @@ def _read(launcher: str, names: tuple[str, ...], environment: Mapping[str, str])
     if launcher == "srun":
         local_size = _tasks_by_node(environment.get(names[3], str(world_size)))[number("SLURM_NODEID")]
     else:
-        local_size = number(names[3], local_rank + 1)
+        local_size = number(names[3], 1)
     if not 0 <= rank < world_size:
         raise UserError(f"{names[0]}={rank} does not fit {names[1]}={world_size}. Fix or unset them.")
     return Placement(launcher, rank, world_size, local_rank, local_size)

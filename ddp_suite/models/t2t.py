@@ -1,6 +1,7 @@
 """Tokens-to-Token ViT (Yuan et al. 2021, arXiv:2101.11986)."""
 
 import math
+from contextlib import nullcontext
 from typing import Literal
 
 import torch
@@ -52,7 +53,8 @@ class _TokenLayer(nn.Module):
 
 def _linear_attention(query: Tensor, key: Tensor, value: Tensor, directions: Tensor) -> Tensor:
     """Softmax attention estimated with positive random features, at a cost linear in the tokens."""
-    with torch.autocast(query.device.type, enabled=False):
+    device = query.device.type
+    with torch.autocast(device, enabled=False) if device != "meta" else nullcontext():
         query, key, directions = query.float(), key.float(), directions.float()
         key_logits = key @ directions.T - key.square().sum(dim=-1, keepdim=True) / 2
         # Factors that all keys, or all features of a query, share cancel; softmax drops them safely.

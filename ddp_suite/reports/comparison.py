@@ -17,6 +17,7 @@ _NOT_SETTINGS = ("mlflow", "sweep", "resume", "choices", "dataset.root", "loader
 _USED: dict[str, Callable[[Result], object]] = {
     "precision": lambda result: (result["backend"] or {}).get("precision"),
     "per-rank batch": lambda result: result.get("batch_size_per_rank"),
+    "IPEX": lambda result: (result["backend"] or {}).get("ipex"),
     "data": lambda result: result.get("data_fingerprint"),
 }
 
@@ -31,7 +32,10 @@ class RunSummary:
     def read(cls, folder: RunFolder) -> "RunSummary":
         config = folder.read_config()
         values = {key: value for key, value in flatten(config).items() if not is_under(key, _NOT_SETTINGS)}
-        return cls(folder, folder.read_result(), {k: str(v) for k, v in (config["choices"] | values).items()})
+        result = folder.read_result()
+        if result["world_size"]:  # A launcher decides this, and not the config.
+            values["backend.nproc"] = result["world_size"]
+        return cls(folder, result, {key: str(value) for key, value in (config["choices"] | values).items()})
 
     @cached_property
     def records(self) -> list[Record]:
@@ -187,7 +191,7 @@ def _differing_keys(settings: list[dict[str, str]]) -> list[str]:
     def varies_by_itself(key: str) -> bool:
         group, values = key.partition(".")[0], defaultdict(set)
         for own in settings:
-            values[own.get(group) if group != key else None].add(own.get(key))
+            values[own.get(group) if key not in (group, "backend.nproc") else None].add(own.get(key))
         return any(len(found) > 1 for found in values.values())
 
     return [key for key in dict.fromkeys(key for own in settings for key in own) if varies_by_itself(key)]

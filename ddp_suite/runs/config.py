@@ -6,8 +6,8 @@ from typing import Any
 
 Config = dict[str, Any]
 
-_URI_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@")
-_URI_SECRET_PARAMETER = re.compile(r"(?i)(?<=[?&;])((?:password|pwd|token|secret)=)[^&;\s]+")
+_URI_CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s]+|[^/\s:]+:(?!\d+/)\S*)@")
+_URI_SECRET_PARAMETER = re.compile(r"(?i)(?<=[?&;])(\w*(?:password|pwd|token|secret)=)[^&;\s]+")
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """One run's folder: the record that MLflow, reports and resuming all read."""
 
 import json
+import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -139,6 +140,10 @@ class RunFolder:
                 file.write(strict_json(record) + "\n")
         except OSError as error:
             raise JobError(f"Cannot write {self.metrics_file}: {error.strerror}.") from error
+
+    def sync_records(self) -> None:
+        with suppress(OSError), self.metrics_file.open("a") as file:
+            os.fsync(file.fileno())
 
     def read_records(self) -> list[Record]:
         """Every whole line; a crash or a write in progress can leave part of one."""

@@ -31,7 +31,7 @@ logging.getLogger("mlflow").setLevel(logging.WARNING)
 
 _ID_TAG = "ddp_suite.id"
 _STATUSES = {"running": "RUNNING", "finished": "FINISHED", "interrupted": "KILLED"}
-_ARTIFACTS = ("*.yaml", "*.png", "*.csv", "*.log", "result.json", "environment.json")
+_ARTIFACTS = ("*.yaml", "*.png", "*.csv", "*.log", "result.json", "environment.json", "model/**/*")
 _LONGEST_VALUE = 5000
 
 
@@ -170,9 +170,11 @@ class RunSender:
         self._store.set_tags(self._run_id, {"status": result["status"], "error": result["error"] or ""})
         self._store.set_status(self._run_id, result["status"])
         for file in (file for pattern in _ARTIFACTS for file in self._folder.path.glob(pattern)):
-            self._client.log_artifact(self._run_id, str(file))
-        if (self._folder.path / "model").is_dir():
-            self._client.log_artifacts(self._run_id, str(self._folder.path / "model"), "model")
+            if file.is_file() and file.resolve().is_relative_to(
+                self._folder.path.resolve()
+            ):  # Not by a link.
+                place = file.parent.relative_to(self._folder.path)
+                self._client.log_artifact(self._run_id, str(file), str(place) if place.name else None)
         self._note_delivery([result["status"], result["steps"]])
 
     def _note_delivery(self, ending: list[Any] | None) -> None:

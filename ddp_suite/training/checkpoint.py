@@ -1,6 +1,7 @@
 """Checkpoint files: tensors and plain values only, so that loading one runs no code."""
 
 import io
+import json
 import pickle
 import zipfile
 from pathlib import Path
@@ -80,6 +81,11 @@ def load_checkpoint(path: Path) -> Checkpoint:
 def load_any_weights(path: Path) -> Checkpoint:
     """Our checkpoint, or else `{"model": ...}` with the state dict found in the file."""
     content = _load(path)
+    if path.suffix == ".safetensors":
+        with safetensors.safe_open(path, "pt") as file:  # type: ignore[no-untyped-call]
+            metadata = file.metadata() or {}
+        is_our_export = set(metadata) == {"classes", "preprocessing"}
+        return {"model": content} | {key: json.loads(text) for key, text in metadata.items() if is_our_export}
     if isinstance(content, dict) and "format_version" in content and "classes" in content:
         return load_checkpoint(path)
     if isinstance(content, dict):

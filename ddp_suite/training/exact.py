@@ -27,6 +27,10 @@ class ExactSync(GradientSync):
     def configure(self, backend: Backend) -> None:
         if backend.sync_batchnorm:
             raise UserError("sync=exact normalises each shard alone. Turn off backend.sync_batchnorm.")
+        if backend.compile:
+            raise UserError(
+                "Compiled kernels depend on what a rank has seen. Turn off backend.compile for sync=exact."
+            )
         backend.deterministic = True
         if backend.threads == "auto":  # Kernels split their sums by thread.
             backend.threads = 1
@@ -44,28 +48,35 @@ class ExactSync(GradientSync):
 
     def attach(self, model: nn.Module, runtime: Runtime, stopwatch: Stopwatch) -> nn.Module:
         super().attach(model, runtime, stopwatch)
-        saved, ranks = model.state_dict().keys(), runtime.team.size
-        self._model, self._buffer_names = model, [name for name, _ in model.named_buffers() if name in saved]
-        self._flat = FlatBuffer([*self._parameters, *self._buffers()], multiple_of=ranks)
+        saved, ranks, self._model = model.state_dict().keys(), runtime.team.size, model
+        # Flags and infinite masks are constants, and would not survive the arithmetic.
+        self._buffer_names = [
+            name
+            for name, buffer in model.named_buffers()
+            if name in saved and buffer.dtype != torch.bool and buffer.isfinite().all()
+        ]
+        self._flat = FlatBuffer([*self._parameters, *self._buffers()], runtime.device, multiple_of=ranks)
+        self._before = FlatBuffer(self._buffers(), runtime.device)
+        start = sum(parameter.numel() for parameter in self._parameters)
+        self._buffer_changes = self._flat.whole[start : start + len(self._before.whole)]
         self._received = torch.empty_like(self._flat.whole) if ranks > 1 else self._flat.whole
         self._own_total = torch.zeros_like(self._flat.whole.view(ranks, -1)[0])
         return model
 
     def _buffers(self) -> list[torch.Tensor]:
         buffers = dict(self._model.named_buffers())
-        return [buffers[name] for name in self._buffer_names if buffers[name].dtype != torch.bool]
+        return [buffers[name] for name in self._buffer_names]
 
     @contextmanager
     def computing(self, shard: Shard) -> Iterator[None]:
         """Every shard starts from the step's running statistics, and its change to them is averaged."""
-        before = [buffer.clone() for buffer in self._buffers()]
+        self._before.fill(self._buffers())
         yield
         self._stopwatch.lap("compute")
-        share, changes = len(shard.samples) / max(1, shard.step_size), []
-        for buffer, old in zip(self._buffers(), before, strict=True):
-            changes.append(torch.where(buffer == old, 0, buffer - old).float() * share)
-            buffer.copy_(old)
-        self._flat.fill(self._gradients() + changes)
+        buffers = self._buffers()
+        self._flat.fill(self._gradients() + buffers)
+        self._buffer_changes.sub_(self._before.whole).mul_(len(shard.samples) / max(1, shard.step_size))
+        self._before.copy_to(buffers)
         for parameter in self._parameters:
             parameter.grad = None
         self._stopwatch.lap("sync_issue")
@@ -82,6 +93,10 @@ class ExactSync(GradientSync):
             self._flat.whole.copy_(self._own_total)
         self._own_total.zero_()
         self._flat.become_gradients(self._parameters)
-        for buffer, change in zip(self._buffers(), self._flat.views[len(self._parameters) :], strict=True):
-            buffer += (change if buffer.is_floating_point() else change.round()).to(buffer.dtype)
+        self._before.whole += self._buffer_changes
+        buffers = self._buffers()
+        for buffer, value in zip(buffers, self._before.views, strict=True):
+            if not buffer.is_floating_point():
+                value.round_()
+        self._before.copy_to(buffers)
         self._stopwatch.lap("sync_wait")

@@ -27,7 +27,7 @@ class Learner:
         order = recipe.order(runtime.team.size)
         model = runtime.for_training(runtime.place(recipe.model))
         runtime.broadcast(model.state_dict().values())
-        optimizer = recipe.optimizer.build(model, order.batch_size, runtime.wants_fused_optimizer)
+        optimizer = recipe.optimizer.build(model, order.batch_size, runtime.can_fuse(recipe.optimizer.target))
         if state:
             load_optimizer_state(optimizer, state["optimizer"])
         self.model, self.optimizer = runtime.optimize(model, optimizer)
@@ -39,7 +39,7 @@ class Learner:
             self.schedule.load_state_dict(state["schedule"])
             if state["loss_scale"]:
                 self._scaler.load_state_dict(state["loss_scale"])
-        self.stopwatch = Stopwatch(runtime.device)
+        self.stopwatch = Stopwatch(runtime.device, runtime.timeout)
         if runtime.compile:
             self.model.compile()
         self._forward = self._sync.attach(self.model, runtime, self.stopwatch)
@@ -110,9 +110,11 @@ class Learner:
         preprocessing = self._recipe.dataset.preprocessing
         count = 0 if self._runtime.sync_batchnorm and shard.step_size else 2
         shape = (count, preprocessing.channels, preprocessing.size, preprocessing.size)
+        images = torch.randn(shape, device=self._runtime.device)
         with self._sync.computing(shard), self._keeping_buffers():
-            logits = self._runtime.logits(self._forward, torch.randn(shape, device=self._runtime.device))
-            (logits.sum() * 0).backward()
+            # On no images SyncBatchNorm sends its input's type, where the other ranks send float32.
+            logits = self._runtime.logits(self._forward, images) if count else self._forward(images)
+            self._scaler.scale(logits.sum() * 0).backward()
 
     @contextmanager
     def _keeping_buffers(self) -> Iterator[None]:

@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 
+from ddp_suite.errors import JobError
+
 
 class Stopwatch:
     """On a GPU the marks are events in its queue, so they say where the GPU's time went."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, timeout: float) -> None:
+        self._timeout = timeout
         self._module = None if device.type == "cpu" else torch.get_device_module(device)
         self._marks: list[tuple[str, Any]] = []
         self.restart()
@@ -31,8 +34,11 @@ class Stopwatch:
 
     def read(self) -> dict[str, float]:
         """Seconds by phase since the last reading. This one waits for the device."""
-        if self._module:
-            self._marks[-1][1].synchronize()
+        deadline = time.monotonic() + self._timeout
+        while self._module and not self._marks[-1][1].query():  # oneCCL has no time-out of its own.
+            if time.monotonic() > deadline:
+                raise JobError("The GPU did not finish its steps within backend.timeout. A rank may hang.")
+            time.sleep(1e-4)
         seconds: dict[str, float] = defaultdict(float)
         for (_, start), (phase, end) in itertools.pairwise(self._marks):
             seconds[phase] += start.elapsed_time(end) / 1000 if self._module else end - start

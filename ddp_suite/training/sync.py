@@ -4,6 +4,7 @@ Each shard's loss is already divided by the images in the whole step, so the sum
 """
 
 import inspect
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -74,7 +75,8 @@ class DdpSync(GradientSync):
             gradient_as_bucket_view=True,
             **_KEEP_OWN_BUFFERS,
         )
-        self._wrapper.register_comm_hook(self, DdpSync._sum_bucket)
+        # A weak reference: the collector cannot see a cycle through C++, and a sweep would keep every model.
+        self._wrapper.register_comm_hook(weakref.proxy(self), DdpSync._sum_bucket)
         return self._wrapper
 
     def _sum_bucket(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
@@ -105,7 +107,7 @@ class AllReduceSync(GradientSync):
 
     def attach(self, model: nn.Module, runtime: Runtime, stopwatch: Stopwatch) -> nn.Module:
         super().attach(model, runtime, stopwatch)
-        self._flat = FlatBuffer(self._parameters) if runtime.team.size > 1 else None
+        self._flat = FlatBuffer(self._parameters, runtime.device) if runtime.team.size > 1 else None
         return model
 
     def finish(self) -> None:
@@ -124,17 +126,22 @@ class AllReduceSync(GradientSync):
 class FlatBuffer:
     """One float32 vector with a view shaped, and laid out in memory, like each of some tensors."""
 
-    def __init__(self, like: Sequence[Tensor], multiple_of: int = 1) -> None:
+    def __init__(self, like: Sequence[Tensor], device: torch.device, multiple_of: int = 1) -> None:
         sizes = [tensor.numel() for tensor in like]
-        self.whole = torch.zeros(sum(sizes) + -sum(sizes) % multiple_of, device=like[0].device)
-        self.parts = list(self.whole[: sum(sizes)].split(sizes))
+        self.whole = torch.zeros(sum(sizes) + -sum(sizes) % multiple_of, device=device)
+        self.parts = list(self.whole[: sum(sizes)].split(sizes)) if sizes else []
         self.views = [
             part.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
             for part, tensor in zip(self.parts, like, strict=True)
         ]
 
     def fill(self, tensors: list[Tensor]) -> None:
-        torch._foreach_copy_(self.views, tensors)
+        if tensors:
+            torch._foreach_copy_(self.views, tensors)
+
+    def copy_to(self, tensors: list[Tensor]) -> None:
+        if tensors:
+            torch._foreach_copy_(tensors, self.views)
 
     def become_gradients(self, parameters: Sequence[Tensor]) -> None:
         for parameter, view in zip(parameters, self.views, strict=False):

@@ -78,7 +78,8 @@ class Trainer:
             return self.end("interrupted", f"Stopped by {cause} at step {self.progress.step}.", stop.args[0])
         except Diverged as error:
             return self.end("diverged", f"{error}. Try a lower optimizer.lr, or trainer.clip_grad_norm.")
-        return self.end("finished")
+        # A signal that came too late to interrupt this run must still stop its sweep.
+        return self.end("finished", stop_signal=max(self.runtime.team.gather(self.run.stop.signal)) or None)
 
     def end(self, status: str, error: str | None = None, stop_signal: int | None = None) -> Result:
         result = self._update_result(status=status, error=error, signal=stop_signal)
@@ -141,9 +142,10 @@ class Trainer:
     def _compare_notes(self) -> list[Note]:
         progress, settings, now = self.progress, self.settings, time.monotonic()
         is_out_of_time = now - self.run.started > settings.time_limit_seconds()
+        seconds = self.learner.stopwatch.read()  # First: it is the one wait for the device that can time out.
         own = Note(
             *self.learner.read_tally(),
-            seconds=self.learner.stopwatch.read(),
+            seconds=seconds,
             peak_memory_mib=self.runtime.peak_memory_mib(),
             signal=self.run.stop.signal or int(signal.SIGALRM) * is_out_of_time,
             wants_stop=self._wants_stop,
@@ -156,8 +158,8 @@ class Trainer:
             progress.epoch_tally += note.tally
             progress.log_tally += note.tally
             progress.stopped_early |= note.wants_stop
-            for phase, seconds in note.seconds.items():
-                progress.seconds[phase] = progress.seconds.get(phase, 0) + seconds / len(notes)
+            for phase, spent in note.seconds.items():
+                progress.seconds[phase] = progress.seconds.get(phase, 0) + spent / len(notes)
         return notes
 
     def _log_step(self) -> None:
@@ -228,6 +230,7 @@ class Trainer:
             trained = self.learner.model.state_dict()
             if any(callback.scored_weights(trained) is not trained for callback in self.callbacks.values()):
                 state["model"] = trained
+            self.run.folder.sync_records()  # The checkpoint counts on them.
             self.save_weights("last", training=state)
         self._last_saved = time.monotonic()
 

@@ -4,6 +4,7 @@ What needs device memory is in test_real_devices.py.
 """
 
 import os
+from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
@@ -11,8 +12,9 @@ import torch
 import torch.distributed as dist
 
 from ddp_suite.backends import CudaNccl, XpuCcl, auto
+from ddp_suite.backends.backend import new_cpu_group
 from ddp_suite.backends.devices import Gpu
-from ddp_suite.errors import UserError
+from ddp_suite.errors import JobError, UserError
 from ddp_suite.launch.placement import Placement
 from ddp_suite.training.stopwatch import Stopwatch
 
@@ -34,7 +36,10 @@ class StandIn:
         return self.has_bf16 or including_emulation
 
     def get_device_properties(self, device):
-        return SimpleNamespace(has_fp64=self.has_fp64)
+        return SimpleNamespace(has_fp64=self.has_fp64, uuid=device.index)
+
+    def reset_peak_memory_stats(self):
+        pass
 
 
 class GroupRequested(Exception):
@@ -59,8 +64,8 @@ def gpu(monkeypatch):
     torch.set_num_threads(1)
 
 
-def join(backend, placement):
-    meeting = SimpleNamespace(placement=placement, new_store=dist.HashStore)
+def join(backend, placement, gather=lambda own: [own]):
+    meeting = SimpleNamespace(placement=placement, new_store=dist.HashStore, gather=gather)
     with pytest.raises(GroupRequested), backend.start(placement, meeting):
         pass
 
@@ -105,6 +110,27 @@ def test_more_ranks_than_gpus_is_an_error_unless_each_rank_is_shown_its_own(gpu)
     assert gpu.calls[0] == ("set_device", 0)
 
 
+@pytest.mark.parametrize("kind", [XpuCcl, CudaNccl])
+def test_ranks_that_were_shown_the_same_gpu_or_chose_other_backends_are_refused(gpu, kind):
+    gpu.count, placement = 1, Placement("srun", 1, 2, 1, 2)
+    os.environ.update(CUDA_VISIBLE_DEVICES="0", ZE_AFFINITY_MASK="0")
+    with pytest.raises(UserError, match="2 ranks need a GPU each, but they were given 1"):
+        join(kind(ipex=False), placement, gather=lambda own: [own, own])
+    with pytest.raises(UserError, match="The hosts would use cpu_gloo in fp32"):
+        join(kind(ipex=False), placement, gather=lambda own: [own, ("cpu_gloo in fp32", None)])
+
+
+def test_the_control_group_can_be_made_beside_a_group_that_is_bound_to_an_xpu(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        dist.group.WORLD.bound_device_id = torch.device("xpu:0")
+        assert new_cpu_group(timedelta(seconds=30)).bound_device_id is None
+        assert dist.group.WORLD.bound_device_id == torch.device("xpu:0")
+    finally:
+        dist.destroy_process_group()
+
+
 def test_jobs_side_by_side_get_their_own_gpus(gpu):
     os.environ["DDP_SUITE_SHARE"] = "1/2"
     assert CudaNccl().local_ranks() == 2
@@ -126,7 +152,7 @@ def test_precision_and_kernels_follow_the_hardware(gpu):
 
 
 def test_timing_waits_for_the_device_only_when_it_is_read(monkeypatch):
-    clock, waits = iter([0, 10, 40, 45]), []
+    clock, waits = iter([0, 10, 40, 45, 50]), []
 
     class Event:
         def __init__(self, enable_timing):
@@ -135,16 +161,20 @@ def test_timing_waits_for_the_device_only_when_it_is_read(monkeypatch):
         def record(self):
             self.milliseconds = next(clock)
 
-        def synchronize(self):
+        def query(self):
             waits.append(self.milliseconds)
+            return self.milliseconds < 50
 
         def elapsed_time(self, end):
             return end.milliseconds - self.milliseconds
 
     monkeypatch.setattr(torch, "get_device_module", lambda device: SimpleNamespace(Event=Event))
-    stopwatch = Stopwatch(torch.device("xpu:0"))
+    stopwatch = Stopwatch(torch.device("xpu:0"), timeout=0.01)
     for phase in ("data", "compute", "data"):
         stopwatch.lap(phase)
     assert not waits
     assert stopwatch.read() == pytest.approx({"data": 0.015, "compute": 0.03})
     assert waits == [45]
+    stopwatch.lap("sync_wait")
+    with pytest.raises(JobError, match="did not finish"):
+        stopwatch.read()

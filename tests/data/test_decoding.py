@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ddp_suite.data.decoding import BrokenImage, decode
 
@@ -87,3 +87,13 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
     path.write_bytes(content)
     with pytest.raises(BrokenImage, match="more than 120,000,000 pixels"):
         decode(str(path), 3)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_pillows(tmp_path, orientation, suffix):
+    exif, path = Image.Exif(), tmp_path / f"turned.{suffix}"
+    exif[0x0112] = orientation
+    PICTURE.save(path, exif=exif)
+    with Image.open(path) as image:
+        assert np.array_equal(decode(str(path), 3), ImageOps.exif_transpose(image))

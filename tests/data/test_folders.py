@@ -27,7 +27,13 @@ def write(folder, seed=0, **options):
 
 
 @pytest.mark.parametrize(
-    "names", ["train val test", "Training Validation Testing", "training_set valid test_set"]
+    "names",
+    [
+        "train val test",
+        "Training Validation Testing",
+        "training_set valid test_set",
+        "seg_train Val-Images seg_test",
+    ],
 )
 def test_val_stays_val_and_test_stays_test(tmp_path, names):
     for seed, name in enumerate(names.split()):
@@ -197,3 +203,17 @@ def test_imagenet_val_in_class_folders_or_flat(tmp_path, name, line):
     else:
         write(tmp_path / "val", 1)
     assert listing(data.imagenet(tmp_path)) == {"train": expected(0), "test": expected(1)}
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    classes = dict.fromkeys(["bullet train", "bus", "train"], (99, 99, 99))
+    assert listing(data.folder(write(tmp_path, classes=classes))) == {"train": expected(0, classes)}
+
+
+def test_a_table_follows_split_folders(tmp_path):
+    for seed, name in enumerate(["train_set", "test_set"]):
+        flatten_into(tmp_path / name, write(tmp_path / "staged", seed))
+    (tmp_path / "labels.csv").write_text(
+        "".join(f"{name},{label}\n" for name, label in expected(0) + expected(1))
+    )
+    assert listing(data.folder(tmp_path)) == {"train": expected(0), "test": expected(1)}

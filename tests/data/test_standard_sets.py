@@ -118,7 +118,7 @@ def test_a_missing_cifar_batch_is_named(tmp_path):
 def test_a_pickle_runs_no_code(tmp_path):
     folder, marker = write_cifar(tmp_path, 10, "pickle 4"), tmp_path / "ran"
     (folder / "data_batch_3").write_bytes(pickle.dumps({"data": kit.RunsCodeWhenUnpickled(marker)}))
-    with pytest.raises(UserError, match="data_batch_3: it asks to run posix.mkdir"):
+    with pytest.raises(UserError, match=r"data_batch_3: it asks to run posix\.mkdir"):
         data.cifar10(tmp_path)
     assert not marker.exists()
 

@@ -105,3 +105,8 @@ def test_tensorboard_and_the_profiler(shell):
     for tag, values in expected.items():
         assert [point.value for point in board.Scalars(tag)] == pytest.approx(values, rel=1e-6)
     assert "aten::" in (run.path / "profile/operators.txt").read_text()
+
+
+def test_a_typed_batch_size_beats_a_recipes_batch_per_rank(shell):
+    job = [*QUIET, "experiment=cifar10_resnet50", "model=small_cnn", "dataset=digits", "trainer.max_steps=1"]
+    assert shell.train(*job, "trainer.batch_size=64").result["batch_size"] == 64

@@ -3,7 +3,7 @@ import json
 import os
 
 import pytest
-from harness import PLAIN_NET, TINY, assert_same_weights, runs_in, trouble
+from harness import PLAIN_NET, TINY, TRAIN, assert_same_weights, runs_in, trouble
 
 JOB = [*TINY, *PLAIN_NET, "backend.nproc=2"]
 EACH_RANK = "+callbacks.each={_target_:kit.SaveEachRank}"
@@ -49,7 +49,7 @@ def test_fail_fast(shell):
 
 
 def test_an_interrupted_sweep_continues_and_never_reuses_other_settings(shell):
-    job = [*JOB, *trouble("SIGTERM", 6)]
+    job = [*JOB, *trouble("SIGTERM", 6), "trainer.log_every_steps=1"]
     first, partial = shell.sweep(*job, "trainer.epochs=1,2,3", status=143)
     assert "hydra.sweep.dir=" in first.output
     assert (first.result["status"], partial.result["status"]) == ("finished", "interrupted")
@@ -61,7 +61,7 @@ def test_an_interrupted_sweep_continues_and_never_reuses_other_settings(shell):
         (8, [6]),
         (12, []),
     ]
-    assert runs[1].bits() == shell.train(*JOB).bits()
+    assert runs[1].bits() == shell.train(*job).bits()
 
     runs = shell.sweep(*job, "trainer.epochs=4,1")
     assert {run.path.name: run.result["steps"] for run in runs} == {"0": 4, "1": 8, "2": 12, "0_1": 16}
@@ -70,7 +70,13 @@ def test_an_interrupted_sweep_continues_and_never_reuses_other_settings(shell):
 
 def test_optuna_searches_on_validation_and_survives_a_diverged_trial(shell):
     pytest.importorskip("optuna")
-    search = [*JOB, "experiment=search_lr", "hydra.sweeper.n_trials=6", "+dataset.mislabel_val=true"]
+    search = [
+        *JOB,
+        "experiment=search_lr",
+        "hydra.sweeper.n_trials=6",
+        "hydra.sweeper.sampler.seed=1",
+        "+dataset.mislabel_val=true",
+    ]
     runs = shell.sweep(*search, "optimizer.lr=choice(1e30,0.000001,0.05)", status=1)
     assert {run.result["status"] for run in runs} == {"finished", "diverged"}
     scores = [
@@ -114,7 +120,7 @@ def test_jobs_side_by_side_have_their_own_cores(shell):
         EACH_RANK,
         "hydra.sweep.dir=sweep",
     ]
-    command = shell.start("train", "-m", *jobs, *trouble("pause", 1))
+    command = shell.spawn(*TRAIN, "-m", *jobs, *trouble("pause", 1))
     command.wait_for(lambda: list(shell.folder.glob("cpus-*.txt")))  # One ends while the other is held.
     (shell.folder / "go-on").touch()
     command.wait()
@@ -122,3 +128,25 @@ def test_jobs_side_by_side_have_their_own_cores(shell):
     assert first | second == os.sched_getaffinity(0)
     assert not first & second
     assert len(runs_in(shell.folder / "sweep")) == len(summary(shell)) == 2
+
+
+def test_a_finished_job_is_not_reused_for_other_data(shell):
+    sweep = ["train", "-m", *JOB, "dataset._target_=kit.patterns_from_environment", "hydra.sweep.dir=sweep"]
+    for salt in "010":
+        shell.run(*sweep, env={"KIT_SALT": salt})
+    assert [run.path.name for run in runs_in(shell.folder / "sweep")] == ["0", "0_1"]
+
+
+def test_a_swept_groups_own_keys_can_be_set_and_a_bad_config_stops_only_its_job(shell):
+    (run,) = shell.sweep(*TINY, "model=timm,resnet9", "model.width=4", "trainer.epochs=1", status=2)
+    assert "model.name needs a value" in run.output
+    assert run.weights()["fc.weight"].shape == (3, 32)
+    (run,) = shell.sweep(
+        *TINY, "model=resnet18,resnet18", "model.stem=small", "trainer.max_steps=1", into="b"
+    )[:1]
+    assert run.weights()["conv1.weight"].shape == (64, 3, 3, 3)
+
+
+def test_a_signal_during_a_jobs_last_step_still_stops_the_sweep(shell):
+    (run,) = shell.sweep(*JOB, "seed=1,2", *trouble("SIGTERM", 8, rank=1), status=143)
+    assert run.result["status"] == "finished"

@@ -118,7 +118,9 @@ def test_exports_give_the_checkpoints_logits(shell, trained, moved):
     )
 
 
-@pytest.mark.parametrize("where", ["pickle", "model", "model's argument", "dataset", "dataset's argument"])
+@pytest.mark.parametrize(
+    "where", ["pickle", "model", "model's argument", "dataset", "dataset's argument", "trainer's argument"]
+)
 def test_a_strangers_checkpoint_runs_no_code(shell, trained, where):
     checkpoint, marker = trained.checkpoint("best"), shell.folder / "ran"
     call = {"_target_": "torch.save", "obj": 1, "f": str(marker)}
@@ -126,12 +128,14 @@ def test_a_strangers_checkpoint_runs_no_code(shell, trained, where):
     if where == "pickle":
         checkpoint["extra"] = kit.RunsCodeWhenUnpickled(marker)
     elif "argument" in where:
-        section["width" if "model" in where else "labels"] = [call]
+        section[{"m": "width", "d": "labels", "t": "epochs"}[where[0]]] = [call]
     else:
         checkpoint["config"][where] = call
     torch.save(checkpoint, shell.folder / "stranger.pt")
-    assert "code" in shell.refuse("evaluate", "checkpoint=stranger.pt")
-    if "dataset" not in where:
+    assert ("not valid" if "trainer" in where else "code") in shell.refuse(
+        "evaluate", "checkpoint=stranger.pt"
+    )
+    if where.startswith(("pickle", "model")):
         assert "code" in shell.refuse("export", "checkpoint=stranger.pt", "output=model.safetensors")
     assert not marker.exists()
 
@@ -143,3 +147,20 @@ def test_ones_own_classes_load_when_trusted(shell):
         f"loss {run.result['test']['loss']:.4f}"
         in shell.run("evaluate", "checkpoint=run", "trust=true").output
     )
+
+
+def test_a_hold_out_of_changed_data_comes_with_a_warning(shell):
+    photos = kit.write_photos(shell.folder / "photos")
+    shell.train(*QUIET, "dataset=folder", "dataset.root=photos", "trainer.epochs=1")
+    assert "Warning" not in shell.run("evaluate", "checkpoint=run").output
+    kit.write_photos(photos, 1, seed=1)
+    output = shell.run("evaluate", "checkpoint=run").output
+    assert "may have images that were trained on" in output
+    assert ", 2 images" in output
+
+
+def test_an_export_keeps_its_classes_and_preprocessing_as_weights(shell, trained, moved):
+    shell.run("export", moved, "output=model.safetensors")
+    run = shell.train(*TINY, "weights=model.safetensors", "trainer.epochs=1")
+    assert run.result["preprocessing"] == trained.result["preprocessing"]
+    assert "keeps 0 of 3 classes" in run.output

@@ -94,7 +94,17 @@ def test_a_signal_reaches_ranks_started_through_mpiexec(shell):
 
 @needs_mpi
 def test_the_first_error_is_shown_and_recorded_under_mpiexec(shell):
-    done = shell.spawn(*MPIEXEC, *TRAIN, *JOB, *trouble("raise", 3, rank=1), "hydra.run.dir=run").wait(None)
+    done = shell.spawn(
+        *MPIEXEC,
+        "sh",
+        "-c",
+        '"$@"; exit $?',
+        "wrapper",
+        *TRAIN,
+        *JOB,
+        *trouble("raise", 3, rank=1),
+        "hydra.run.dir=run",
+    ).wait(None)
     assert done.status != 0
     assert done.output.count("ZeroDivisionError: the trouble") == 1
     assert "the trouble that came first" in Run(shell.folder / "run").result["error"]
@@ -169,7 +179,7 @@ def test_ranks_that_start_seconds_apart_and_share_no_files_make_and_resume_one_r
     assert early.wait().output == ""
     (folder,) = (by_hand.shells[0].folder / "outputs").iterdir()
     resume = [f"resume=outputs/{folder.name}", "trainer.max_steps=null"]
-    for command in [by_hand.start(rank, *resume) for rank in (0, 1)]:
+    for command in [by_hand.start(rank, *resume, f"dataset.root=on{rank}") for rank in (0, 1)]:
         command.wait()
     assert_same_weights(Run(folder).weights(), serial.weights())
     assert not list(by_hand.shells[1].folder.glob("[!.]*"))
@@ -185,8 +195,16 @@ def test_ranks_with_different_configs_are_refused(by_hand):
 @pytest.mark.parametrize("by_hand", [3], indirect=True)
 def test_a_rank_that_never_arrives(by_hand):
     first, second = (by_hand.start(rank, *JOB, "backend.timeout=6") for rank in (0, 1))
-    assert "Only 2 of 3 ranks arrived within 6 s (backend.timeout). Missing: rank 2." in first.wait(1).output
+    assert "Only 2 of 3 ranks arrived (missing: rank 2) within 6 s (backend.timeout)." in first.wait(1).output
     assert "2 of 3 ranks" in second.wait(1).output
+
+
+def test_hosts_with_other_data_are_refused(by_hand):
+    by_hand.shells[1].environment["KIT_SALT"] = "1"
+    first, _ = (
+        by_hand.start(rank, *JOB, "dataset._target_=kit.patterns_from_environment") for rank in (0, 1)
+    )
+    assert "Rank 1 has other data than rank 0" in first.wait(2).output
 
 
 def test_a_sweep_under_a_launcher_goes_on_past_a_bad_job(by_hand):

@@ -9,16 +9,8 @@ NAME = "<img src=x onerror=document.title='ran'> $a_$"
 
 @pytest.fixture(scope="module")
 def report(module_shell):
-    job = [
-        *TINY,
-        *PLAIN_NET,
-        f"mlflow.run_name={NAME}",
-        "trainer.epochs=1",
-        "+dataset.val=90",
-        "augment=crop_flip",
-        "augment.padding=1",
-    ]
-    runs = module_shell.sweep(*job, "backend.nproc=1", "optimizer.lr=0.001,0.03,1e30", "seed=1,2", status=1)
+    job = [*TINY, *PLAIN_NET, f"mlflow.run_name={NAME}"]
+    runs = module_shell.sweep(*job, "backend.nproc=1", "optimizer.lr=0.001,0.05,1e30", "seed=1,2", status=1)
     other = module_shell.train(*job, "backend.nproc=2", "optimizer.lr=0.001", "seed=1", into=NAME)
     output = module_shell.run("report", "sweep", other.path, "output=compared").output
     return module_shell.folder / "compared", runs, output
@@ -33,7 +25,7 @@ def test_seeds_are_grouped_and_ranked_and_differences_are_flagged(report):
     assert rows[0][:7] == [
         "1",
         "1",
-        "0.03",
+        "0.05",
         "2",
         f"{statistics.mean(scores):.2f}",
         "±",

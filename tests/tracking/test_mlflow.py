@@ -17,6 +17,7 @@ import torch
 from harness import BIN, TINY, Run, free_port, runs_in, trouble, wait_until
 
 from ddp_suite import models
+from ddp_suite.runs.config import hide_credentials
 from ddp_suite.tracking.destination import Destination
 
 JOB = [
@@ -219,7 +220,7 @@ def test_long_values_many_keys_odd_names_system_metrics_and_a_logged_model(shell
         "mlflow.system_metrics=true",
         "mlflow.log_model=true",
         "loss.class_weights={}",
-        "+mlflow.tags.a%b=c",
+        "mlflow.tags.a$b=c",
     ]
     run = shell.train(*job, *served)
     tracked = client_for(server.uri).get_run(run.result["mlflow_run_id"])
@@ -272,3 +273,24 @@ def test_sqlite_on_a_network_file_system_is_explained(monkeypatch):
         in Destination(tracking_uri="sqlite:////project/a/mlflow.db").warnings()[0]
     )
     assert not Destination(tracking_uri="sqlite:////project2/mlflow.db").warnings()
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "postgresql://u:ab/SECRET@db/m",
+        "https://SECRET@host",
+        "http://u:SECRET@h:1/p",
+        "mysql://h/d?sslpassword=SECRET",
+    ],
+)
+def test_credentials_are_hidden_in_any_form_and_plain_uris_stay(uri):
+    assert "SECRET" not in hide_credentials(uri)
+    for plain in ("sqlite:////home/me@lab/mlflow.db", "http://host:5000/a@b"):
+        assert hide_credentials(plain) == plain
+
+
+def test_upload_gives_credentials_only_to_a_named_server(shell):
+    shell.train(*TINY, f"mlflow.tracking_uri=http://127.0.0.1:{free_port()}")
+    output = shell.run("upload", "run", env={"MLFLOW_TRACKING_TOKEN": "secret"}, status=1).output
+    assert "only to a server that you name" in output

@@ -86,6 +86,13 @@ def test_a_last_batch_that_is_short_or_single_or_smaller_than_the_rank_count(she
     assert with_batchnorm.weights()["features.0.1.num_batches_tracked"] == steps
 
 
+def test_a_rank_that_is_idle_from_the_start_joins_loss_scaling(shell):
+    run = shell.train(
+        *RECIPE, "+dataset.train=2", "backend.nproc=2", "backend.precision=fp16", "sync=allreduce"
+    )
+    assert run.result["steps"] == 2
+
+
 def score_by_hand(weights, count, seed, classes=3, shift=0):
     model = models.small_cnn(classes, 3).eval()
     model.load_state_dict(weights)

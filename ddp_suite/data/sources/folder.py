@@ -1,6 +1,7 @@
 """The user's own images: class folders, with or without split folders, or a table of labels."""
 
 import logging
+import re
 from pathlib import Path
 
 from ddp_suite.data.images import Images, Source
@@ -26,7 +27,7 @@ _UNLABELLED = ("images", "unknown", "unlabeled", "unlabelled")
 def folder(root: Path, labels: str = "labels.csv") -> Source:
     root = data_folder(root)
     while len(inner := subfolders(root)) == 1 and not _table_in(root, labels) and subfolders(inner[0]):
-        if inner[0].name.lower() in _SPLITS:
+        if _split_named(inner[0].name):
             break
         root = inner[0]  # The folder that an archive unpacked into.
     if table := _table_in(root, labels):
@@ -51,14 +52,32 @@ def source_of(splits: dict[str, Labelled], classes: list[str]) -> Source:
     return Source(classes, images["train"], images.get("val"), images.get("test"))
 
 
+def _split_named(name: str) -> str | None:
+    """`train`, `Training Data` and `seg_train` all name the training split."""
+    named = {_SPLITS[word] for word in re.split(r"[\W_]+", name.lower()) if word in _SPLITS}
+    return named.pop() if len(named) == 1 else None
+
+
+def _split_folder_named(place: Path) -> str | None:
+    """A longer name must hold folders to count: `bullet train` with images in it is a class."""
+    is_plain = place.name.lower() in _SPLITS
+    return (
+        _split_named(place.name) if is_plain or subfolders(place) or _table_in(place, "labels.csv") else None
+    )
+
+
 def split_folders(root: Path) -> dict[str, Path]:
     """Without a train folder, `root` itself is the training set."""
     found: dict[str, Path] = {}
     for place in subfolders(root):
-        split = _SPLITS.get(place.name.lower().removesuffix("_set"))
+        split = _split_folder_named(place)
         if split and found.setdefault(split, place) != place:
             raise UserError(f"Both {found[split]} and {place} look like the {split} split. Keep one.")
-    if "train" in found:
+    # A folder of loose images beside folders with other names is a class, as in bus/, car/ and train/.
+    is_class = len(found) == 1 and not any(
+        subfolders(p) or _table_in(p, "labels.csv") for p in found.values()
+    )
+    if "train" in found and not is_class:
         return found
     if nested := [place for place in found.values() if subfolders(place)]:
         raise UserError(f"{root} has {some(place.name for place in nested)} but no train folder.")
@@ -91,6 +110,7 @@ def _from_table(table: Path, root: Path) -> dict[str, Labelled]:
             raise UserError(
                 f"Line {row.line} of {table} has the split {row.split!r}: use train, val or test."
             )
-        named = row.split or Path(row.path).relative_to(root).parts[0].lower()
-        splits.setdefault(_SPLITS.get(named, "train"), []).append((row.path, row.label))
+        top, *below = Path(row.path).relative_to(root).parts
+        named = row.split or (top if below and top != row.label else "")
+        splits.setdefault(_split_named(named) or "train", []).append((row.path, row.label))
     return splits
