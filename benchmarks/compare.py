@@ -48,9 +48,8 @@ def compare(title: str, first: Speed, second: Speed, pairs: int) -> None:
     speeds = [(first(), second()) for _ in range(pairs)]
     ratios = [one / other for one, other in speeds]
     medians = " against ".join(f"{statistics.median(side):,.0f}" for side in zip(*speeds, strict=True))
-    print(
-        f"{title}: {statistics.median(ratios):.3f}x ({min(ratios):.3f} to {max(ratios):.3f}); {medians} images/s"
-    )
+    spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
+    print(f"{title}: {statistics.median(ratios):.3f}x ({spread}); {medians} images/s")
 
 
 def against_plain(options: argparse.Namespace) -> None:

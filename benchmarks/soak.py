@@ -103,9 +103,7 @@ def main() -> None:
             subprocess.run(command(folder, ranks), check=True, stdout=subprocess.DEVNULL, timeout=3600)
         result = json.loads((killed / "result.json").read_text())
         steps = set(result["resumed_at_steps"])
-        print(
-            f"{dict(done)}\nResumed from {len(steps)} different steps, up to {max(steps)} of {result['steps']}."
-        )
+        print(f"{dict(done)}\nResumed from {len(steps)} steps, up to {max(steps)} of {result['steps']}.")
         print(f"killed {fingerprint(killed)}, unbroken {fingerprint(unbroken)}")
         sys.exit(fingerprint(killed) != fingerprint(unbroken))
 

@@ -136,7 +136,7 @@ class Backend:
             )
         if own[1] and len(set(devices)) < len(devices):
             raise UserError(
-                f"{len(devices)} ranks need a GPU each, but they were given {len(set(devices))} between them. "
+                f"{len(devices)} ranks need a GPU each, but they were given {len(set(devices))}. "
                 "Lower the launcher's ranks per host."
             )
 

@@ -74,6 +74,7 @@ def _describe_ranks(ranks: list[dict[str, Any]]) -> str:
     by_time = sorted(range(len(ranks)), key=lambda rank: ranks[rank]["step_seconds"])
     shown = range(len(ranks)) if len(ranks) <= 8 else by_time[:1] + by_time[-3:]
     return "; ".join(
-        f"#{rank} {1000 * ranks[rank]['step_seconds']:.1f} ms a step, accuracy {ranks[rank]['train_accuracy']:.1%}"
+        f"#{rank} {1000 * ranks[rank]['step_seconds']:.1f} ms a step, "
+        f"accuracy {ranks[rank]['train_accuracy']:.1%}"
         for rank in shown
     )

@@ -53,7 +53,8 @@ def open_image(path: str) -> Iterator[Image.Image]:
 
 def _broken(path: str, cause: str) -> BrokenImage:
     return BrokenImage(
-        f"Cannot read {path}: {cause}. Fix or remove it, or set dataset.skip_broken=true (for predict, skip_broken=true)."
+        f"Cannot read {path}: {cause}. Fix or remove it, "
+        "or set dataset.skip_broken=true (for predict, skip_broken=true)."
     )
 
 

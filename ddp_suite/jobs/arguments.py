@@ -74,7 +74,7 @@ def tidy(command: str, arguments: list[str]) -> Arguments:
             flags += [argument, remaining.pop(0)] if takes_next else [argument]
         elif argument.startswith("-") or not (has_value or argument.startswith("~")):
             raise UserError(
-                f"Cannot read {hide_credentials(argument)!r}. Settings are written key=value, with no spaces, "
+                f"Cannot read {hide_credentials(argument)!r}. Write settings as key=value, with no spaces, "
                 "as in trainer.batch_size=128. --help lists them."
             )
         else:

@@ -58,7 +58,8 @@ def require_trusted(section: Config, where: str, known: list[str], trust: bool) 
     if not trust and (section.get("_target_") not in known or has_target(arguments) or names_a_hub):
         raise UserError(
             f"The checkpoint builds its {where} with {section.get('_target_')!r} and arguments that "
-            "ddp-suite does not vouch for, and that could run any code. If you trust its author, add trust=true."
+            "ddp-suite does not vouch for, and that could run any code. "
+            "If you trust its author, add trust=true."
         )
 
 

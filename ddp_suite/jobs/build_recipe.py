@@ -123,7 +123,8 @@ def _check_fit(recipe: Recipe, job: Job, ranks: int) -> None:
     if job.has_checkpoint and dataset.fingerprint != job.earlier["data_fingerprint"]:
         counts = {name: len(images) for name, images in dataset.splits.items()}
         raise UserError(
-            f"Cannot resume: the data in {job.config['dataset']['root']} is not what this run was trained on. "
+            f"Cannot resume: the data in {job.config['dataset']['root']} is not what this run "
+            "was trained on. "
             f"Its images, labels or classes differ (then {job.earlier['image_counts']}, now {counts}). "
             "Restore it, or start a new run from weights=RUN_DIR."
         )

@@ -90,8 +90,8 @@ class Sweep:
         )
         if (placement := detect()) and placement.world_size > 1 and not (is_grid and is_plain):
             raise UserError(
-                f"Under {placement.launcher} every rank steps through the sweep itself, so it must be a plain "
-                "grid. Start other sweepers and Hydra launchers without it, and set backend.nproc."
+                f"Under {placement.launcher} every rank steps through the sweep itself, so it must be a "
+                "plain grid. Start other sweepers and Hydra launchers without it, and set backend.nproc."
             )
         if RunFolder(path).holds_run():
             raise UserError(f"{path} holds a single run. Choose another hydra.sweep.dir.")
@@ -114,7 +114,8 @@ class Sweep:
             OmegaConf.to_container(first.mlflow)
         ):
             raise UserError(
-                "Hydra would copy the password in mlflow.tracking_uri to multirun.yaml. Export MLFLOW_TRACKING_URI instead."
+                "Hydra would copy the password in mlflow.tracking_uri to multirun.yaml. "
+                "Export MLFLOW_TRACKING_URI instead."
             )
         sweep._check_search(str(sweeper.get("direction", "")))
         if is_leader:

@@ -119,7 +119,8 @@ class TrainingWork:
             "Backend: %s%s", backend.name, f", chosen by auto ({backend.reason})" if backend.reason else ""
         )
         log.info(
-            "Device: %s (%s) | collectives %s | IPEX %s | precision %s | ranks %d, started by %s | threads per rank %d",
+            "Device: %s (%s) | collectives %s | IPEX %s | precision %s | "
+            "ranks %d, started by %s | threads per rank %d",
             *(used[key] for key in ("device", "device_name", "collectives")),
             *("on" if used["ipex"] else "off", used["precision"], ranks, used["launcher"], used["threads"]),
         )

@@ -142,7 +142,7 @@ def _describe_exit(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     memory = " (if nobody sent it, memory ran out: lower trainer.micro_batch_size or loader.workers)"
-    hints = {signal.SIGKILL: memory, signal.SIGABRT: " (NCCL does so when a rank outlasts backend.timeout)"}
+    hints = {signal.SIGKILL: memory, signal.SIGABRT: " (under NCCL, that can be backend.timeout)"}
     return f"was killed by {signal.Signals(-status).name}{hints.get(signal.Signals(-status), '')}"
 
 

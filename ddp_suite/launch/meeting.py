@@ -34,6 +34,8 @@ class Meeting:
         self._timeout = timedelta(seconds=timeout)
         self._deadline = time.monotonic() + timeout
         self._exchanges = 0
+        self._has_parted = threading.Event()
+        self._watcher: threading.Thread | None = None
         self._server: TCPStore | None = None
         file = Path(init_method.removeprefix("file://")) if init_method.startswith("file://") else None
         self._address = self._meet_by_file(file) if file else self._find_leader(init_method, listener)
@@ -71,6 +73,9 @@ class Meeting:
         with suppress(RuntimeError):
             self.share(None)
             self.collect(None)
+        self._has_parted.set()
+        if self._watcher:  # A thread that is inside torch when Python exits aborts the process.
+            self._watcher.join()
 
     def first_failure(self, own: str) -> str:
         """Offer this rank's failure, and learn which was the job's first."""
@@ -84,11 +89,12 @@ class Meeting:
 
         def watch() -> None:
             with suppress(RuntimeError):
-                while not store.check(["failure"]):
-                    time.sleep(0.2)
-                handle(store.get("failure").decode())
+                while not self._has_parted.wait(0.2):
+                    if store.check(["failure"]):
+                        handle(store.get("failure").decode())
 
-        threading.Thread(target=watch, daemon=True, name="failure-watch").start()
+        self._watcher = threading.Thread(target=watch, daemon=True, name="failure-watch")
+        self._watcher.start()
 
     def wait_until_reported(self, seconds: float) -> bool:
         """Whether rank 0 has shown and recorded the failure. A launcher kills it once we exit."""

@@ -74,6 +74,7 @@ class Destination:
         if not kind.startswith(_NETWORK_FILE_SYSTEMS):
             return []
         return [
-            f"{path} is on a network file system ({kind}), where SQLite is unsafe for jobs on several hosts "
-            "at once. Use an MLflow server, or set mlflow.enabled=false and run `ddp-suite upload` afterwards."
+            f"{path} is on a network file system ({kind}), where SQLite is unsafe for jobs on several "
+            "hosts at once. Use an MLflow server, or set "
+            "mlflow.enabled=false and run `ddp-suite upload` afterwards."
         ]

@@ -82,7 +82,7 @@ def load_any_weights(path: Path) -> Checkpoint:
     """Our checkpoint, or else `{"model": ...}` with the state dict found in the file."""
     content = _load(path)
     if path.suffix == ".safetensors":
-        with safetensors.safe_open(path, "pt") as file:  # type: ignore[no-untyped-call]
+        with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
         is_our_export = set(metadata) == {"classes", "preprocessing"}
         return {"model": content} | {key: json.loads(text) for key, text in metadata.items() if is_our_export}

@@ -144,6 +144,7 @@ def test_a_split_column(flat):
         (table().replace("red_0_1.png,red", "red_0_1.png,"), "line 7 has no label"),
         (table().replace("red_0_1.png,red", "red_0_1.png,Red"), "'Red' and 'red' look like one class"),
         (table().replace("red_0_1.png,red", "red_0_1.png,red,dark"), "line 7 has more cells"),
+        (table().replace("red_0_1.png,red", "red_0_1.png,\x1b[0mred"), "line 7 has a control character"),
         (table("a,b"), "needs a header"),
         ("path,label\n", "no rows"),
     ],

@@ -76,7 +76,8 @@ def test_another_optimizer_does_not_inherit_a_recipes_rate_or_momentum(shell):
 def test_a_users_own_model_and_experiment_need_no_fork(shell):
     files = {
         "mine.py": "from torch import nn\ndef net(num_classes, image_size, hidden: int):\n"
-        "    return nn.Sequential(nn.Flatten(), nn.Linear(image_size**2, hidden), nn.Linear(hidden, num_classes))",
+        "    return nn.Sequential(nn.Flatten(), nn.Linear(image_size**2, hidden), "
+        "nn.Linear(hidden, num_classes))",
         "conf/model/mine.yaml": "_target_: mine.net\nhidden: 4",
         "conf/config.yaml": "unrelated: true",
         "experiments/ours.yaml": "\ufeffdefaults:\r\n  - override /model: mine\r\ntrainer:\r\n  epochs: 1",

@@ -99,6 +99,8 @@ def _read_row(line: int, cells: list[str], columns: dict[str, int], finder: "_Fi
     values = {column: cells[place] if place < len(cells) else "" for column, place in columns.items()}
     if empty := [column for column, value in values.items() if not value]:
         raise ValueError(f"line {line} has no {empty[0]}")
+    if re.search(r"[\x00-\x08\x0e-\x1f]", values["label"]):  # It would make a class that looks like another.
+        raise ValueError(f"line {line} has a control character in the label {values['label']!r}")
     paths = finder.candidates(values["file"])
     if len(paths) != 1:
         cause = f"could be any of {some(paths)}" if paths else "is not an image in the data's folder"
