@@ -82,11 +82,13 @@ class Store:
         known = {key: value for key, value in tags.items() if value is not None}
         self.client.log_batch(run_id, tags=[RunTag(*pair) for pair in _as_text(known).items()])
 
-    def set_status(self, run_id: str, status: str) -> None:
+    def set_status(self, run_id: str, status: str, ended: float | None = None) -> None:
         if status == "running":
             self.client.update_run(run_id, status="RUNNING")
         else:
-            self.client.set_terminated(run_id, _STATUSES.get(status, "FAILED"))
+            self.client.set_terminated(
+                run_id, _STATUSES.get(status, "FAILED"), int(ended * 1000) if ended else None
+            )
 
 
 class SweepSender:
@@ -168,7 +170,8 @@ class RunSender:
             with suppress(JobError), self._folder.locked():
                 self._folder.write_result(self._folder.read_result())
         self._store.set_tags(self._run_id, {"status": result["status"], "error": result["error"] or ""})
-        self._store.set_status(self._run_id, result["status"])
+        ended = max((record["time"] for record in self._folder.read_records()), default=result.get("started"))
+        self._store.set_status(self._run_id, result["status"], ended)
         for file in (file for pattern in _ARTIFACTS for file in self._folder.path.glob(pattern)):
             if file.is_file() and file.resolve().is_relative_to(
                 self._folder.path.resolve()
