@@ -34,7 +34,7 @@ _TEXT_KEYS = _PATH_KEYS | {
     "mlflow.experiment",
     "backend.init_method",
 }
-_FLAGS_WITH_A_VALUE = ("--cfg", "-c", "--package", "-p", "--config-dir", "-cd", "--info", "-i")
+_FLAGS_WITH_A_VALUE = ("--cfg", "-c", "--package", "-p", "--info", "-i")
 _PLAIN_FLAGS = ("--multirun", "-m", "--resolve", "--hydra-help", "--run", "-r")
 
 

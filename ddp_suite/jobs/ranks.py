@@ -72,7 +72,8 @@ def _run_on_own_ranks(job: Job, only_one: bool) -> Ending:
         log_to_console(placement.is_leader)
         guard = FailureGuard(None)
         try:
-            with StopRequest().listening() as stop:
+            # A second Ctrl-C is the parent's to judge: a rank gets each one twice, maybe a long step apart.
+            with StopRequest().listening(end_at_once=lambda: None) as stop:
                 meeting = _meet(job, placement, listener) if count > 1 else None
                 guard, backend = FailureGuard(meeting), build_backend(job.config)
                 work = _make_work(job, count, placement.is_leader)

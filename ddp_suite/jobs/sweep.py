@@ -60,6 +60,13 @@ def swept_keys(composed: DictConfig, overrides: list[str]) -> list[str]:
     )
 
 
+def _refuse_written_password(composed: DictConfig) -> None:
+    """Hydra copies the config to multirun.yaml. An interpolation is copied as it is written."""
+    uri = str(composed.mlflow.tracking_uri)
+    if hide_credentials(uri) != uri and not OmegaConf.is_interpolation(composed.mlflow, "tracking_uri"):
+        raise UserError("A sweep would save the password in mlflow.tracking_uri. Export MLFLOW_TRACKING_URI.")
+
+
 def _has_same_data(job: Job, run: RunFolder) -> bool:
     from ddp_suite.jobs.build_data import data_fingerprint
     from ddp_suite.launch.local import in_child
@@ -95,6 +102,7 @@ class Sweep:
             )
         if RunFolder(path).holds_run():
             raise UserError(f"{path} holds a single run. Choose another hydra.sweep.dir.")
+        _refuse_written_password(first)
         sections: Config = {
             key: OmegaConf.to_container(first[key], resolve=True) for key in ("mlflow", "sweep")
         }
@@ -110,13 +118,6 @@ class Sweep:
             runs_jobs_here=is_plain,
             side_by_side=launcher.get("n_jobs", 1),
         )
-        if hide_credentials(uri := str(first.mlflow.tracking_uri)) != uri and "${" not in str(
-            OmegaConf.to_container(first.mlflow)
-        ):
-            raise UserError(
-                "Hydra would copy the password in mlflow.tracking_uri to multirun.yaml. "
-                "Export MLFLOW_TRACKING_URI instead."
-            )
         sweep._check_search(str(sweeper.get("direction", "")))
         if is_leader:
             name = sweep.destination.run_name or f"sweep {', '.join(sweep.swept_keys) or path.name}"
