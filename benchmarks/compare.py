@@ -55,14 +55,14 @@ def compare(title: str, first: Speed, second: Speed, pairs: int) -> None:
 def against_plain(options: argparse.Namespace) -> None:
     def plain() -> float:
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-        script = [HERE / "plain_ddp.py", options.cifar10, "--steps=16", f"--workers={options.workers}"]
+        script = [HERE / "plain_ddp.py", options.cifar10, "--steps=12", f"--workers={options.workers}"]
         return float(
             run(*torchrun, "--master-addr=127.0.0.1", f"--master-port={free_port()}", *script).split()[-1]
         )
 
     job = ["model=resnet50", "dataset=cifar10", f"dataset.root={options.cifar10}", "backend.nproc=2"]
-    job += ["dataset.max_images=2048"]
-    compare("ResNet-50 against plain DDP", ours(*job, "trainer.max_steps=16"), plain, options.pairs)
+    job += ["dataset.max_images=1536", "dataset.val_fraction=0"]
+    compare("ResNet-50 against plain DDP", ours(*job, "trainer.max_steps=12"), plain, options.pairs)
 
 
 def exact_against_ddp(options: argparse.Namespace) -> None:
@@ -126,7 +126,7 @@ def slow_mlflow_server(delay: float) -> Iterator[str]:
 
 def slow_server_against_none(options: argparse.Namespace) -> None:
     job = ["dataset=cifar10", f"dataset.root={options.cifar10}", "trainer.epochs=1"]
-    job += ["backend.nproc=1", "backend.threads=1", "mlflow.wait_seconds=0"]
+    job += ["backend.nproc=1", "backend.threads=1", "dataset.max_images=30000", "mlflow.wait_seconds=0"]
     with slow_mlflow_server(delay=0.5) as uri:
         tracked, untracked = ours(*job, f"mlflow.tracking_uri={uri}"), ours(*job, "mlflow.enabled=false")
         compare("A slow MLflow server against no tracking", tracked, untracked, options.pairs)

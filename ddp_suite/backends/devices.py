@@ -131,7 +131,10 @@ class Xpu(Gpu):
     type = "xpu"
     maker = "Intel"
     visibility_variables = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
-    install = "Run `pip install torch torchvision --index-url https://download.pytorch.org/whl/xpu`."
+    install = (
+        "Run `pip install --force-reinstall torch torchvision "
+        "--index-url https://download.pytorch.org/whl/xpu`."
+    )
 
     def identity(self, device: torch.device) -> str:
         """From the masks, since torch 2.8 gives no UUID. Under Slurm, a step's own GPUs may be renumbered."""
