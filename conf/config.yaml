@@ -100,6 +100,8 @@ sweep:
 
 hydra:
   output_subdir: null
+  job:
+    name: train
   run:
     dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${launch_token:}
   sweep:

@@ -4,7 +4,6 @@ import copy
 import inspect
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,22 +19,15 @@ from ddp_suite.callbacks import Callback, Checkpoints, Console, MLflow, Plots
 from ddp_suite.data import Augment, FileImages, Source
 from ddp_suite.data.builder import DataBuilder, DatasetSettings, LoaderSettings
 from ddp_suite.errors import JobError, UserError
-from ddp_suite.jobs import resuming
-from ddp_suite.jobs.agreement import agree_on_job, together
-from ddp_suite.jobs.checking import checked_value, settings
-from ddp_suite.jobs.describing import describe, plain
+from ddp_suite.jobs.building.checking import checked_value, settings
+from ddp_suite.jobs.building.describing import config_of, plain
 from ddp_suite.jobs.job import Job
 from ddp_suite.jobs.logs import log_to_console
-from ddp_suite.jobs.outcome import announce_done, finish_tracking
-from ddp_suite.jobs.train_rank import TrainingWork
-from ddp_suite.launch import launched
+from ddp_suite.jobs.ranks.in_process import train_in_process
 from ddp_suite.launch.placement import Placement, detect
-from ddp_suite.launch.signals import StopRequest
-from ddp_suite.runs.config import Config
 from ddp_suite.runs.folder import Result
 from ddp_suite.tracking.destination import Destination, settle_uri
 from ddp_suite.training import CrossEntropy, DdpSync, cosine
-from ddp_suite.training.checkpoint import Weights, find_checkpoint, load_checkpoint
 from ddp_suite.training.optimizers import OptimizerRecipe
 from ddp_suite.training.recipe import Recipe
 from ddp_suite.training.schedules import Curve, ScheduleRecipe
@@ -89,7 +81,7 @@ def fit(
     }
     rates = settings(ScheduleRecipe, "schedule", schedule, make=_schedule_maker(scheduler))
     parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loss": loss}
-    config = _as_config(parts | {"augment": augment, "sync": sync, "backend": backend}, sections)
+    config = config_of(parts | {"augment": augment, "sync": sync, "backend": backend}, sections)
     config |= {"schedule": plain(schedule), "seed": seed}
 
     def build_recipe(job: Job) -> Recipe:
@@ -102,7 +94,7 @@ def fit(
             builder.dataset(source, builder.preprocessing(source, getattr(model, "preprocessing", None))),
             augment,
             loss,
-            OptimizerRecipe(optimizer, {}),
+            OptimizerRecipe.of(optimizer),
             rates,
             sync,
             _by_name([Checkpoints(), Console(), Plots(), MLflow(sections["mlflow"])], callbacks),
@@ -113,7 +105,7 @@ def fit(
         return recipe
 
     job = Job("train", config, str(Path(folder).absolute()), "ddp_suite.fit", started=started)
-    result, weights = _run(job, resume, build_recipe, backend, placement)
+    result, weights = train_in_process(job, resume, build_recipe, backend, placement)
     if result["status"] == "interrupted":
         raise SystemExit(128 + result["signal"])
     if result["status"] != "finished":
@@ -163,32 +155,6 @@ def _cache_name(data: Source) -> str:
     return str(Path(files.path(0)).absolute()) if isinstance(files, FileImages) and len(files) else ""
 
 
-def _run(
-    job: Job, resume: bool, build_recipe: Callable[[Job], Recipe], backend: Backend, placement: Placement
-) -> tuple[Result, Weights]:
-    """The result, and the best weights if it finished. Bad input fails on all ranks alike."""
-    settle, meeting = resuming.continued_run if resume else resuming.new_run, None
-    if placement.world_size > 1:
-        meeting = launched.meet(placement, backend.init_method, backend.timeout)
-    job = agree_on_job(job, settle, meeting) if meeting else settle(job)
-    work = together(meeting, lambda: TrainingWork(job, build_recipe(job), placement.is_leader))
-    with StopRequest().listening() as stop, backend.start(placement, meeting) as runtime:
-        try:
-            exit_status = 0 if job.is_done else work.run(backend, runtime, stop)
-        except Exception as error:
-            if placement.is_leader:
-                work.record_failure(f"{type(error).__name__}: {error}")
-            raise
-        result, weights = Result(), Weights()
-        if placement.is_leader:
-            if job.is_done:
-                announce_done(job)
-            finish_tracking([job.folder], Destination(**job.config["mlflow"]))
-            result = job.folder.read_result()
-            weights = {} if exit_status else load_checkpoint(find_checkpoint(job.folder.path))["model"]
-        return runtime.team.share((result, weights))
-
-
 def _by_name(defaults: Sequence[Callback], given: Sequence[Callback]) -> dict[str, Callback]:
     """A given callback replaces the default of its kind. The names match saved state to callbacks."""
     named: dict[str, Callback] = {}
@@ -196,10 +162,3 @@ def _by_name(defaults: Sequence[Callback], given: Sequence[Callback]) -> dict[st
         name = type(callback).__name__
         named[f"{name}{len(named)}" if name in named else name] = callback
     return named
-
-
-def _as_config(parts: dict[str, Any], sections: dict[str, Any]) -> Config:
-    described = {group: describe(part) for group, part in parts.items()}
-    choices = {group: section["made_by"] for group, section in described.items()} | {"dataset": "code"}
-    config = described | {name: plain(asdict(section)) for name, section in sections.items()}
-    return config | {"weights": None, "from_code": True, "choices": choices}

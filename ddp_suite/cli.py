@@ -1,47 +1,60 @@
 """The `ddp-suite` command. Each command's code is imported only when it runs, so `--help` needs no torch."""
 
+import importlib
 import sys
 import textwrap
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ddp_suite.errors import JobError, UserError, suggest
-from ddp_suite.jobs.composing import prepare_hydra
-from ddp_suite.jobs.config_errors import explaining_config_errors
+from ddp_suite.jobs.config.composing import prepare_hydra
+from ddp_suite.jobs.config.errors import explaining_config_errors
+from ddp_suite.jobs.config.search_path import GROUPS, options
 from ddp_suite.jobs.logs import log, log_to_console
-from ddp_suite.jobs.search_path import GROUPS, options
 from ddp_suite.launch import launched
-from ddp_suite.launch.importing import import_for_good
-from ddp_suite.launch.placement import detect
+from ddp_suite.launch.importing import importing_for_good
+from ddp_suite.launch.placement import detect, is_leader
 from ddp_suite.runs.config import hide_credentials
 from ddp_suite.runs.environment import installed_version
 from ddp_suite.tracking import background
 
-# Each command's module in `jobs`, its arguments and its purpose.
+
+class _Command(NamedTuple):
+    usage: str
+    purpose: str
+    on_every_rank: bool = True
+    """Else rank 0 does it alone under a launcher, since the others would write the same files."""
+
+
+_TRAINED = "checkpoint=RUN_DIR_OR_FILE"
 _COMMANDS = {
-    "train": ("train", "[OVERRIDES] [--multirun]", "train, resume or sweep; the same as `python train.py`"),
-    "prepare": ("prepare", "[OVERRIDES]", "download data and weights, check the files, build the cache"),
-    "evaluate": (
-        "trained",
-        "checkpoint=RUN_DIR_OR_FILE [split=train|val|test] [output=DIR] [batch_size=N] [trust=true] "
-        "[dataset...=] [backend...=] [loader...=]",
+    "train": _Command("[OVERRIDES] [--multirun]", "train, resume or sweep; the same as `python train.py`"),
+    "prepare": _Command("[OVERRIDES]", "download data and weights, check the files, build the cache"),
+    "evaluate": _Command(
+        f"{_TRAINED} [split=train|val|test] [output=DIR] [batch_size=N] [trust=true] "
+        "[model...=] [dataset...=] [backend...=] [loader...=]",
         "score a checkpoint, class by class",
     ),
-    "predict": (
-        "trained",
-        "checkpoint=RUN_DIR_OR_FILE input=FILE_OR_DIR output=FILE.csv [runners_up=2] [batch_size=64] "
-        "[skip_broken=true] [trust=true] [backend...=]",
+    "predict": _Command(
+        f"{_TRAINED} input=FILE_OR_DIR output=FILE.csv [runners_up=2] [batch_size=64] "
+        "[skip_broken=true] [trust=true] [model...=] [backend...=]",
         "label images",
+        on_every_rank=False,
     ),
-    "export": (
-        "trained",
-        "checkpoint=RUN_DIR_OR_FILE output=FILE.onnx|FILE.safetensors [trust=true]",
+    "export": _Command(
+        f"{_TRAINED} output=FILE.onnx|FILE.safetensors [trust=true] [model...=]",
         "write a model that runs without this package",
+        on_every_rank=False,
     ),
-    "bench": ("bench", "loader|sync|scaling [OVERRIDES]", "time the input pipeline, the sync or the scaling"),
-    "report": ("folders", "DIR... [output=DIR]", "compare runs or sweeps in one HTML page"),
-    "upload": ("folders", "DIR... [mlflow.tracking_uri=URI] [mlflow.experiment=NAME]", "send runs to MLflow"),
-    "doctor": ("doctor", "", "say which backends work here, and what the others lack"),
+    "bench": _Command("loader|sync|scaling [OVERRIDES]", "time the input pipeline, the sync or the scaling"),
+    "report": _Command("DIR... [output=DIR]", "compare runs or sweeps in one HTML page", on_every_rank=False),
+    "upload": _Command(
+        "DIR... [mlflow.tracking_uri=URI] [mlflow.experiment=NAME]",
+        "send runs to MLflow",
+        on_every_rank=False,
+    ),
+    "doctor": _Command("", "say which backends work here, and what the others lack"),
 }
 _EXAMPLES = """\
 Examples:
@@ -57,9 +70,9 @@ Examples:
 
 def _help(command: str | None) -> str:
     if command is None:
-        listed = "\n".join(f"  {name:<9} {purpose}" for name, (*_, purpose) in _COMMANDS.items())
+        listed = "\n".join(f"  {name:<9} {purpose}" for name, (_, purpose, _) in _COMMANDS.items())
         return f"Usage: ddp-suite COMMAND [--help]\n\n{listed}"
-    _, usage, purpose = _COMMANDS[command]
+    usage, purpose, _ = _COMMANDS[command]
     text = f"Usage: ddp-suite {command} {usage}\n\n{purpose[0].upper()}{purpose[1:]}."
     if command not in ("train", "prepare", "bench"):
         return text
@@ -85,9 +98,12 @@ def _run(arguments: list[str]) -> int:
     if {"--help", "-h"} & {command, *rest}:
         print(_help(command if command in _COMMANDS else None))
         return 0
+    if not (_COMMANDS[command].on_every_rank or is_leader()):
+        return 0
     prepare_hydra()
     with explaining_config_errors(rest):
-        module = import_for_good(f"ddp_suite.jobs.{_COMMANDS[command][0]}")
+        with importing_for_good():
+            module = importlib.import_module(f"ddp_suite.jobs.commands.{command}")
         return int(getattr(module, command)(rest))
 
 

@@ -5,10 +5,18 @@ import torch
 from harness import Shell
 from hypothesis import settings
 
+from ddp_suite.launch.importing import importing_for_good
+
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing_for_good():
+        return (yield)
 
 
 def pytest_collection_modifyitems(items):

@@ -5,6 +5,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import runpy
 import signal
 import socket
 import subprocess
@@ -28,6 +29,7 @@ QUIET = ["mlflow.enabled=false", "~callbacks.plots"]
 TINY = [
     *QUIET,
     "backend=cpu_gloo",
+    "backend.nproc=1",
     "backend.precision=fp32",
     "dataset._target_=kit.patterns",
     "trainer.batch_size=16",
@@ -41,18 +43,18 @@ _forking.set_forkserver_preload(["preloaded"])
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
 
 
-def _main(arguments, folder, environment, log):
-    from ddp_suite.cli import main
-
+def _run_module(arguments, folder, environment, log):
     os.setsid()
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
+    sys.path[:0] = environment.get("PYTHONPATH", "").split(os.pathsep)
     file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(file, 1)
     os.dup2(file, 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.exit(main(arguments))
+    sys.argv = arguments
+    runpy.run_module(arguments[0], run_name="__main__")
 
 
 @dataclass
@@ -67,7 +69,7 @@ class Command:
 
     @property
     def output(self):
-        return self.log.read_text(errors="replace") if self.log.exists() else ""
+        return self.log.read_text(errors="replace") if self.log.is_file() else ""
 
     @property
     def status(self):
@@ -84,8 +86,8 @@ class Command:
         assert status in (None, self.status), f"exit status {self.status}:\n{self.output}"
         return Done(self.status, self.output)
 
-    def wait_for(self, condition, seconds=120):
-        wait_until(lambda: condition() or self.status is not None, seconds, lambda: self.output)
+    def wait_for(self, condition, seconds=120, pause=0.02):
+        wait_until(lambda: condition() or self.status is not None, seconds, lambda: self.output, pause)
         assert condition(), self.output
 
     def kill(self):
@@ -100,23 +102,35 @@ class Shell:
 
     def __init__(self, folder):
         self.folder, self._commands, self._numbers = folder, [], itertools.count()
-        inherited = {key: value for key, value in os.environ.items() if not key.startswith("MLFLOW_")}
+        unwanted = ("MLFLOW_", "PYTHONDONTWRITEBYTECODE")  # Each new interpreter would compile the package.
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(unwanted)}
         self.environment = inherited | {
             "XDG_CACHE_HOME": str(folder / "cache"),
             "MLFLOW_DISABLE_TELEMETRY": "true",
         }
 
+    def write(self, files):
+        for name, text in files.items():
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_text(text)
+
     def _log(self):
         return self.folder / f".command-{next(self._numbers)}.log"
 
-    def start(self, *arguments, env=None):
-        log, arguments = self._log(), [str(argument) for argument in arguments]
+    def start(self, *arguments, env=None, module="ddp_suite", log=None):
+        """As `python -m MODULE`, but forked."""
+        log, arguments = log or self._log(), [module, *map(str, arguments)]
         process = _forking.Process(
-            target=_main, args=(arguments, self.folder, self.environment | (env or {}), log)
+            target=_run_module, args=(arguments, self.folder, self.environment | (env or {}), log)
         )
         process.start()
         self._commands.append(Command(process, log))
         return self._commands[-1]
+
+    def torchrun(self, *arguments, options=()):
+        """A script on two ranks, which torchrun forks too."""
+        forking = ["--nproc-per-node=2", "--run-path", "--start-method=fork"]
+        return self.start(*forking, *on_loopback(), *options, *arguments, module=TORCHRUN[-1])
 
     def spawn(self, *command, env=None, cwd=None):
         """Any program, in a new interpreter."""
@@ -203,16 +217,21 @@ def runs_in(folder, output=""):
     return [Run(file.parent, output) for file in files]
 
 
-def wait_until(condition, seconds=60, explain=str):
+def wait_until(condition, seconds=60, explain=str, pause=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"nothing after {seconds} s:\n{explain()}"
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def on_loopback():
+    """torchrun's options for a free port."""
+    return ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
 
 
 def trouble(action, step, rank=0):

@@ -1,12 +1,16 @@
 """What the server that forks the tests' commands has ready."""
 
-import gc
 import importlib
+import pkgutil
 
-from ddp_suite.jobs.composing import compose, prepare_hydra
+from ddp_suite.jobs import commands
+from ddp_suite.jobs.config.composing import compose, prepare_hydra
+from ddp_suite.launch.importing import importing_for_good
 
-for name in ("cli", "callbacks", "jobs.train", "jobs.trained", "jobs.bench", "jobs.prepare", "reports.page"):
-    importlib.import_module(f"ddp_suite.{name}")
-prepare_hydra()
-compose([])
-gc.freeze()
+with importing_for_good():
+    for module in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}."):
+        importlib.import_module(module.name)
+    for name in ("ddp_suite.cli", "kit", "torch.distributed.run"):
+        importlib.import_module(name)
+    prepare_hydra()
+    compose([])

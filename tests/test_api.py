@@ -5,9 +5,10 @@ from dataclasses import asdict
 
 import kit
 import pytest
+import safetensors.torch
 import torch
 import yaml
-from harness import PLAIN_NET, REPOSITORY, TINY, TORCHRUN, Run, assert_same_weights, free_port
+from harness import PLAIN_NET, REPOSITORY, TINY, Run, assert_same_weights
 
 import ddp_suite
 from ddp_suite import backends, training
@@ -16,7 +17,7 @@ from ddp_suite.tracking.destination import Destination
 from ddp_suite.training.settings import TrainerSettings
 
 SCRIPT = """
-import json, os, sys
+import os
 from functools import partial
 import torch
 import ddp_suite, kit
@@ -25,12 +26,13 @@ from ddp_suite import backends, data, training
 def fit(folder, lr=0.01, seed=3, **more):
     model = kit.PlainNet()
     result = ddp_suite.fit(
-        model, kit.patterns(), folder,
+        model, kit.patterns(test=45), folder,
         optimizer=partial(torch.optim.AdamW, lr=lr, weight_decay=0.05),
         scheduler=training.exponential(gamma=0.5), schedule={"warmup_epochs": 0.5},
         augment=data.CropFlip(padding=1), sync=training.ExactSync(shards=2),
         backend=backends.CpuGloo(precision="fp32"), seed=seed,
-        trainer={"epochs": 2, "batch_size": 16}, mlflow={"enabled": False}, **more,
+        trainer={"epochs": 2, "batch_size": 16}, mlflow={"enabled": False},
+        dataset={"max_images": 40}, **more,
     )
     return model, result
 
@@ -51,29 +53,23 @@ errors = [
 ]
 model, result = fit("code", resume=True)
 again, _ = fit("code", resume=True)
-found = {"errors": errors, "result": result, "hydra": "hydra" in sys.modules}
+found = {"errors": errors, "result": result}
 found |= {"weights": model.state_dict(), "again": again.state_dict(), "layer": type(model[0]).__name__}
 torch.save(found, f"rank-{os.environ['RANK']}.pt")
 """
 SAME_BY_COMMAND = [
-    *(
-        *TINY,
-        *PLAIN_NET,
-        "optimizer=adamw",
-        "optimizer.lr=0.01",
-        "scheduler=exponential",
-        "scheduler.gamma=0.5",
-    ),
+    *TINY,
+    *PLAIN_NET,
+    *("optimizer=adamw", "optimizer.lr=0.01", "scheduler=exponential", "scheduler.gamma=0.5"),
     *("scheduler.warmup_epochs=0.5", "augment=crop_flip", "augment.padding=1", "sync=exact", "sync.shards=2"),
-    *("seed=3", "backend.nproc=1"),
+    *("seed=3", "backend.nproc=1", "dataset.max_images=40", "+dataset.test=45"),
 ]
 
 
 @pytest.fixture(scope="module")
 def ranks(module_shell):
     (module_shell.folder / "script.py").write_text(SCRIPT)
-    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    module_shell.spawn(*TORCHRUN, *launch, "script.py").wait()
+    module_shell.torchrun("script.py").wait()
     return [torch.load(module_shell.folder / f"rank-{rank}.pt") for rank in range(2)]
 
 
@@ -84,7 +80,7 @@ def test_an_interrupted_fit_on_two_ranks_ends_on_the_commands_bits(module_shell,
         assert rank["result"] == code.result
         assert_same_weights(rank["weights"], command.weights("best"), tolerance=0)
         assert_same_weights(rank["again"], command.weights("best"), tolerance=0)
-        assert (rank["layer"], rank["hydra"]) == ("Conv2d", False)
+        assert rank["layer"] == "Conv2d"
 
 
 def test_every_rank_gets_the_same_errors(ranks):
@@ -99,14 +95,24 @@ def test_every_rank_gets_the_same_errors(ranks):
     assert "loss.label_smoothing was 0.0 and would be 0.1" in loss
 
 
-def test_commands_report_such_a_run_and_say_what_they_cannot_do(module_shell, ranks):
-    assert "#  optimizer.lr  runs" in module_shell.run("report", "code", "diverged").output
-    for command in (
-        ["train", "resume=code"],
-        ["evaluate", "checkpoint=code"],
-        ["export", "checkpoint=code", "output=m.onnx"],
-    ):
-        assert "made by ddp_suite.fit" in module_shell.refuse(*command)
+def test_commands_take_such_a_run_once_its_model_is_named(module_shell, ranks):
+    shell, result = module_shell, ranks[0]["result"]
+    assert "#  optimizer.lr  runs" in shell.run("report", "code", "diverged").output
+    assert "resume=True" in shell.refuse("train", "resume=code")
+    assert "add dataset=NAME or" in shell.refuse("evaluate", "checkpoint=code", "model=small_cnn")
+    export = ["export", "checkpoint=code", "output=m.safetensors"]
+    assert "add model=NAME or" in shell.refuse(*export)
+    assert "do not fit this model" in shell.refuse(*export, "model=small_cnn")
+    shell.run(*export, "+model._target_=kit.PlainNet")
+    assert_same_weights(safetensors.torch.load_file(shell.folder / "m.safetensors"), ranks[0]["weights"], 0)
+    named = [
+        "+model._target_=kit.PlainNet",
+        "dataset=digits",
+        "dataset._target_=kit.patterns",
+        "+dataset.test=45",
+    ]
+    output = shell.run("evaluate", "checkpoint=code", *named).output
+    assert f"loss {result['test']['loss']:.4f}, 40 images" in output  # As the script's max_images cut it.
 
 
 SERIAL = """
@@ -127,6 +133,7 @@ for folder in ("first", "second"):
         scheduler=lambda opt: torch.optim.lr_scheduler.StepLR(opt, 1, 0.5), schedule={"interval": "epoch"},
         trainer={"batch_size": 4}, mlflow={"enabled": False},
     )
+assert "hydra" not in sys.modules
 """
 
 

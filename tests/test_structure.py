@@ -12,10 +12,11 @@ import yaml
 from harness import REPOSITORY
 
 from ddp_suite.bench.settings import BenchSettings
-from ddp_suite.jobs.composing import prepare_hydra, training_config
+from ddp_suite.jobs.config.composing import prepare_hydra, training_config
 from ddp_suite.runs.config import flatten
 
-LAYERS = [
+LAYERS = {}
+LAYERS["ddp_suite"] = [
     {"errors"},
     {"runs"},
     {"launch"},
@@ -27,19 +28,37 @@ LAYERS = [
     {"cli", "api"},
     {"__main__", "__init__"},
 ]
-LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
+LAYERS["ddp_suite.jobs"] = [
+    {"job", "logs"},
+    {"outcome", "resuming", "config", "building"},
+    {"ranks"},
+    {"commands"},
+]
 
 
-def test_imports_point_one_way_and_only_the_top_sees_hydra():
-    for file in (REPOSITORY / "ddp_suite").rglob("*.py"):
-        own = file.relative_to(REPOSITORY).parts[1].removesuffix(".py")
+def imports_under(package):
+    """Each file, with the part of `package` that it belongs to, and each name that it imports."""
+    folder = REPOSITORY / package.replace(".", "/")
+    for file in folder.rglob("*.py"):
+        own = file.relative_to(folder).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for package, other, *_ in (f"{prefix}{alias.name}.".split(".") for alias in node.names):
-                    if package == "ddp_suite" and other != own:
-                        assert LEVELS[other] < LEVELS[own], f"{file} imports {other}"
-                    assert package not in ("hydra", "omegaconf") or own in ("jobs", "cli"), file
+                yield from ((file, own, prefix + alias.name) for alias in node.names)
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_imports_point_one_way(package):
+    levels = {name: level for level, names in enumerate(LAYERS[package]) for name in names}
+    for file, own, name in imports_under(package):
+        other = name.removeprefix(f"{package}.").partition(".")[0]
+        if name.startswith(f"{package}.") and other != own:
+            assert levels[other] < levels[own], f"{file} imports {name}"
+
+
+def test_only_the_top_sees_hydra():
+    users = {own for _, own, name in imports_under("ddp_suite") if name.startswith(("hydra", "omegaconf"))}
+    assert users == {"jobs"}
 
 
 def test_every_key_and_option_is_documented():

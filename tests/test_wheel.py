@@ -13,7 +13,7 @@ import zipfile
 
 import kit
 import pytest
-from harness import QUIET, REPOSITORY, TORCHRUN, Run, Shell, free_port, runs_in
+from harness import QUIET, REPOSITORY, TORCHRUN, Run, Shell, on_loopback, runs_in
 
 pytestmark = pytest.mark.wheel
 
@@ -46,22 +46,18 @@ def user(tmp_path):
     shell.close()
 
 
-def blocks(page):
+def examples(page):
     """The manual's examples that begin with their file's name."""
-    return re.findall(r"```(?:python|yaml)\n# (\S+)\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
-
-
-def write_examples(page, folder):
-    for name, text in blocks(page):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
+    return dict(re.findall(r"(?s)```(?:python|yaml)\n# (\S+)\n(.*?)```", (REPOSITORY / page).read_text()))
 
 
 def test_the_wheel_holds_every_module_config_and_recipe(installed, user):
     bin, wheel, files = installed
     expected = {name if name.startswith("ddp_suite/") else f"ddp_suite/{name}" for name in files}
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name} == expected
-    place = user.spawn(bin / "python", "-c", "import ddp_suite.jobs.search_path as s; print(s.CONF)").wait()
+    place = user.spawn(
+        bin / "python", "-c", "import ddp_suite.jobs.config.search_path as s; print(s.CONF)"
+    ).wait()
     assert place.output.startswith(str(bin.parent))
 
 
@@ -86,7 +82,7 @@ def test_every_command_works(installed, user):
 
 
 def test_the_manuals_own_model_callback_and_recipe_work_on_two_ranks(installed, user):
-    write_examples("docs/architecture.md", user.folder)
+    user.write(examples("docs/architecture.md"))
     user.spawn(
         installed[0] / "ddp-suite", "train", "experiment=mine", "backend.nproc=2", "hydra.run.dir=run"
     ).wait()
@@ -97,8 +93,12 @@ def test_the_manuals_own_model_callback_and_recipe_work_on_two_ranks(installed, 
 
 
 def test_the_manuals_script_trains_on_two_ranks(installed, user):
-    write_examples("docs/python.md", user.folder)
-    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    user.spawn(installed[0] / "python", *TORCHRUN[1:], *launch, "from_code.py").wait()
+    user.write(examples("docs/python.md"))
+    user.spawn(
+        installed[0] / "python", *TORCHRUN[1:], "--nproc-per-node=2", *on_loopback(), "from_code.py"
+    ).wait()
     result = Run(user.folder / "outputs/from_code").result
     assert result["world_size"] == 2 and result["test"]["accuracy"] > 0.8 and result["mlflow_run_id"]
+    named = ["checkpoint=outputs/from_code", "model=small_cnn", "dataset=digits"]
+    scored = user.spawn(installed[0] / "ddp-suite", "evaluate", *named).wait().output
+    assert f"accuracy {result['test']['accuracy']:.2%}" in scored

@@ -44,6 +44,9 @@ class Cpu:
     def can_scale_loss(self, device: torch.device) -> bool:
         return True
 
+    def synchronize(self, device: torch.device) -> None:
+        """Wait until the device has done what it was given."""
+
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)  # torch.manual_seed costs more than a small step.
 
@@ -101,6 +104,9 @@ class Gpu(Cpu):
 
     def has_native_bf16(self, device: torch.device) -> bool:
         return bool(self.module.is_bf16_supported(including_emulation=False))
+
+    def synchronize(self, device: torch.device) -> None:
+        self.module.synchronize(device)
 
     def seed(self, seed: int) -> None:
         super().seed(seed)

@@ -48,9 +48,7 @@ class Runtime:
 
     def can_fuse(self, optimizer: object) -> bool:
         # IPEX fuses the step itself. Fused SGD leaves its momentum unset if loss scaling skips a first step.
-        return not self.ipex and not (
-            self.precision == "fp16" and getattr(optimizer, "func", optimizer) is torch.optim.SGD
-        )
+        return not self.ipex and not (self.precision == "fp16" and optimizer is torch.optim.SGD)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -74,8 +72,7 @@ class Runtime:
         return part if team.rank < count else None
 
     def synchronize(self) -> None:
-        if self.is_accelerator:
-            torch.accelerator.synchronize(self.device)
+        self.hardware.synchronize(self.device)
 
     def seed(self, seed: int) -> None:
         self.hardware.seed(seed)

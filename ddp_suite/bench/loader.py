@@ -39,7 +39,7 @@ def measure(recipe: Recipe, runtime: Runtime, settings: BenchSettings) -> Findin
     model = time_steps(recipe, runtime, settings.seconds, loading=False).images_per_second
     streams = isinstance(dataset.splits["train"], FileImages)
     verdict = judge(rows, chosen, model, streams, has_transforms=bool(recipe.augment.transforms))
-    if dataset.splits["train"] is not dataset.source.train:
+    if dataset.is_cached("train"):
         verdict = (
             f"Ours reads its cache, which was built beforehand; DataLoader decodes the files.\n{verdict}"
         )

@@ -25,6 +25,9 @@ class Dataset:
     def classes(self) -> list[str]:
         return self.source.classes
 
+    def is_cached(self, split: str) -> bool:
+        return self.splits[split] is not self.source.splits()[split]
+
     def class_counts(self) -> dict[str, int]:
         counts = np.bincount(self.splits["train"].labels, minlength=len(self.classes))
         return dict(zip(self.classes, counts.tolist(), strict=True))

@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -46,7 +46,7 @@ class Loader(Dataset[Any]):
     ) -> None:
         self.images, self.preprocessing, self.device = images, preprocessing, device
         self.augment, self.seed, self.workers = augment, seed, workers
-        if isinstance(images, ArrayImages) and not workers and _can_stay_on(device, images, augment):
+        if not workers and _can_stay_on(images, device, augment):
             self.images = ArrayImages(images.pixels.to(device), images.labels)
 
     def __len__(self) -> int:
@@ -94,7 +94,7 @@ class Loader(Dataset[Any]):
         return Batch(shard, images, labels, own_share)
 
 
-def _can_stay_on(device: torch.device, images: Images, augment: Augment | None) -> bool:
+def _can_stay_on(images: Images, device: torch.device, augment: Augment | None) -> TypeGuard[ArrayImages]:
     if not isinstance(images, ArrayImages) or (augment and augment.transforms):
         return False
     return device.type == "cpu" or images.pixels.numel() <= _MOST_RESIDENT_BYTES
@@ -102,7 +102,7 @@ def _can_stay_on(device: torch.device, images: Images, augment: Augment | None) 
 
 def choose_workers(images: Images, augment: Augment | None, device: torch.device, cores: int) -> int:
     """When the CPU also trains, workers get a small part of the rank's cores."""
-    if _can_stay_on(device, images, augment):
+    if _can_stay_on(images, device, augment):
         return 0
     return min(_MOST_WORKERS, cores // 4 if device.type == "cpu" else max(1, cores - 1))
 

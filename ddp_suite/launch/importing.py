@@ -1,21 +1,22 @@
 """Importing torch and MLflow quickly."""
 
 import gc
-import importlib
 import sys
-from types import ModuleType
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
-def import_for_good(name: str) -> ModuleType:
+@contextmanager
+def importing_for_good() -> Iterator[None]:
     """What an import makes lives to the end, so the collector is kept from walking it now, or ever.
 
     That shortens start and exit, and keeps forked ranks from copying their parent's pages.
     """
-    if name not in sys.modules:
-        gc.disable()
-        try:
-            importlib.import_module(name)
+    known = len(sys.modules)
+    gc.disable()
+    try:
+        yield
+        if len(sys.modules) > known:
             gc.freeze()
-        finally:
-            gc.enable()
-    return sys.modules[name]
+    finally:
+        gc.enable()

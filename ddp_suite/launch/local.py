@@ -34,8 +34,12 @@ class Ending:
     exit_status: int
     unreported_cause: str | None = None
     """Set when the ranks had no chance to say what happened."""
-    signal: int = 0
-    """A stop signal that came, even if the ranks finished first."""
+    late_signal: int = 0
+    """One that came when the ranks were finishing anyway."""
+
+    @property
+    def stop_signal(self) -> int:
+        return self.exit_status - 128 if self.exit_status > 128 else self.late_signal
 
 
 def _fork(function: Callable[[], int]) -> BaseProcess:
@@ -109,7 +113,7 @@ def fork_ranks(count: int, rank_main: Callable[[Placement, socket.socket], int])
             ending = _watch(ranks, stop)
         if forced:
             ending = Ending(130, "A second Ctrl-C ended the run without saving.")
-        return replace(ending, signal=stop.signal)
+        return replace(ending, late_signal=stop.signal)
     finally:
         kill_all()
         for process in ranks:
@@ -170,5 +174,5 @@ def mpiexec_ranks(count: int, command: Sequence[str]) -> Ending:
         process.send_signal(signal.SIGUSR1)  # The one signal that every mpiexec passes on.
         status = process.wait()
     if stop.signal:
-        return Ending(status and 128 + stop.signal, signal=stop.signal)
+        return Ending(status and 128 + stop.signal, late_signal=stop.signal)
     return Ending(status if status in (0, 2) or status - 128 in (*STOP_SIGNALS, signal.SIGALRM) else 1)

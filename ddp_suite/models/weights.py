@@ -26,13 +26,14 @@ def load_weights(
     state: Mapping[str, Tensor],
     origin: str,
     classes: tuple[list[str], list[str]] | None = None,
+    may_renew_head: bool = True,
 ) -> None:
     """Everything must fit but the head. `classes` are the weights' and the data's, if both are known."""
     own = model.state_dict()
     given = (
         dict(state) if set(state) == set(own) else {_WRAPPER_PREFIXES.sub("", k): v for k, v in state.items()}
     )
-    head = head_keys(model)
+    head = head_keys(model) if may_renew_head else []
     for key in own:
         if key.endswith("num_batches_tracked"):  # Old files predate it.
             given.setdefault(key, own[key])

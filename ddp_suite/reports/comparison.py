@@ -16,7 +16,7 @@ from ddp_suite.runs.folder import Record, Result, RunFolder
 _NOT_SETTINGS = ("mlflow", "sweep", "resume", "choices", "dataset.root", "loader.cache_dir")
 _USED: dict[str, Callable[[Result], object]] = {
     "precision": lambda result: (result["backend"] or {}).get("precision"),
-    "per-rank batch": lambda result: result.get("batch_size_per_rank"),
+    "per-rank batch": lambda result: result.get("micro_batch_size"),
     "IPEX": lambda result: (result["backend"] or {}).get("ipex"),
     "data": lambda result: result.get("data_fingerprint"),
 }

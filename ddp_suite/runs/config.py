@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ddp_suite.errors import UserError
-
 Config = dict[str, Any]
 
 _URI_CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s]+|[^/\s:]+:(?!\d+/)\S*)@")
@@ -38,11 +36,3 @@ def differences(old: Config, new: Config, ignore: Iterable[str] = ()) -> dict[st
 
 def hide_credentials(text: str) -> str:
     return _URI_SECRET_PARAMETER.sub(r"\1***", _URI_CREDENTIALS.sub("***@", text))
-
-
-def refuse_if_from_code(config: Config) -> None:
-    if config.get("from_code"):
-        raise UserError(
-            "This run was made by ddp_suite.fit, so only its script can build the model. There, continue it "
-            "with resume=True, or take the weights from torch.load(FILE)['model']."
-        )

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ddp_suite.errors import JobError
-from ddp_suite.launch.importing import import_for_good
+from ddp_suite.launch.importing import importing_for_good
 from ddp_suite.launch.signals import STOP_SIGNALS
 from ddp_suite.runs.files import read_json, write_json
 from ddp_suite.runs.folder import RunFolder
@@ -45,8 +45,8 @@ def _read_requests(requests: "queue.Queue[Request | None]") -> None:
 
 
 def _follow(requests: "queue.Queue[Request | None]") -> None:
-    import_for_good("ddp_suite.tracking.sender")
-    from ddp_suite.tracking import sender
+    with importing_for_good():
+        from ddp_suite.tracking import sender
 
     waiting: dict[Path, Destination] = {}
     senders: dict[Path, Sender] = {}

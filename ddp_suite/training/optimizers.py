@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,11 @@ class OptimizerRecipe:
     lr_reference_batch: PositiveInt | None = None
     """If set, the rate is scaled by the global batch over this."""
 
+    @classmethod
+    def of(cls, make: Callable[..., Optimizer]) -> "OptimizerRecipe":
+        """A `partial` is taken apart, so that its class and its arguments can be seen."""
+        return cls(make.func, make.keywords) if isinstance(make, partial) and not make.args else cls(make, {})
+
     def build(self, model: nn.Module, batch_size: int, fused: bool) -> Optimizer:
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         groups: list[dict[str, Any]] = [{"params": parameters}]
@@ -32,9 +38,8 @@ class OptimizerRecipe:
                     "weight_decay": 0.0,
                 },
             ]
-        chosen = {*self.arguments, *getattr(self.target, "keywords", ())}  # The target may be a partial.
-        can_fuse = "fused" in inspect.signature(self.target).parameters and not chosen & {"foreach", "fused"}
-        arguments = {"fused": True} if fused and can_fuse else {}
+        takes_fused = "fused" in inspect.signature(self.target).parameters
+        arguments = {"fused": True} if fused and takes_fused and "foreach" not in self.arguments else {}
         try:
             optimizer = self.target(groups, **arguments | self.arguments)
         except ValueError as error:

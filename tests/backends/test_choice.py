@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import TINY, TRAIN
+from harness import TINY
 
 from ddp_suite.backends.catalogue import BACKENDS
 
@@ -43,8 +43,8 @@ def test_a_mismatched_intel_package_is_reported_without_being_imported(shell, di
         f"Name: {distribution}\nVersion: 2.1.0+xpu\n"
     )
     (site / f"{module}.py").write_text("import os; os._exit(127)")  # What the real one does on a mismatch.
-    done = shell.spawn(*TRAIN, override, "mlflow.enabled=false", env={"PYTHONPATH": str(site)}).wait(2)
-    assert f"2.1.0+xpu does not match torch {torch.__version__}" in done.output
+    output = shell.refuse("train", override, "mlflow.enabled=false", env={"PYTHONPATH": str(site)})
+    assert f"2.1.0+xpu does not match torch {torch.__version__}" in output
 
 
 def test_doctor_gives_each_backends_verdict(shell):

@@ -20,7 +20,7 @@ def needing(mark, backend, *overrides):
 
 IPEX = needing("ipex", CpuGloo(ipex=True), "backend.ipex=true", "backend.nproc=2")
 CCL = needing("ccl", CpuCcl(), "backend.nproc=2")
-GPUS = [needing("xpu", XpuCcl()), needing("cuda", CudaNccl())]
+GPUS = [needing("xpu", XpuCcl(), "backend.nproc=auto"), needing("cuda", CudaNccl(), "backend.nproc=auto")]
 everywhere = pytest.mark.parametrize("backend", [IPEX, CCL, *GPUS])
 
 

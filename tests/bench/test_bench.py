@@ -6,7 +6,7 @@ import statistics
 import kit
 import pytest
 import torch
-from harness import BIN, TINY, TRAIN
+from harness import BIN, TINY, TRAIN, free_port
 from mlflow import MlflowClient
 from PIL import Image
 
@@ -73,7 +73,8 @@ def test_sync_times_each_size_and_each_strategy(shell):
 def test_scaling_keeps_each_ranks_batch_while_the_others_wait(shell, how):
     if how == "mpiexec":
         command = [BIN / "mpiexec", "-n", 2, TRAIN[0], "-m", "ddp_suite", "bench", "scaling"]
-        shell.spawn(*command, *TINY, *QUICK, "backend=cpu_mpi").wait()
+        meeting = f"backend.init_method=tcp://127.0.0.1:{free_port()}"
+        shell.spawn(*command, *TINY, *QUICK, "backend=cpu_mpi", meeting).wait()
     else:
         shell.run("bench", "scaling", *TINY, *QUICK, "backend.nproc=4")
     rows = read(shell)["tables"]["scaling"]

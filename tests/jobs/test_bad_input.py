@@ -4,7 +4,7 @@ import pytest
 from harness import QUIET, REPOSITORY, TINY
 
 from ddp_suite import UserError, models
-from ddp_suite.jobs.search_path import GROUPS
+from ddp_suite.jobs.config.search_path import GROUPS
 
 MISTAKES = {
     "model=resnet5O": "Did you mean resnet50?",
@@ -22,6 +22,7 @@ MISTAKES = {
     "checkpoint=best.pt": "weights=FILE starts from a file",
     "experiment=experiments/debug.yaml": "experiment takes a name, not a path",
     "--config-name mine": "use experiment=NAME",
+    "--config-dir nowhere": "laid out like conf/",
     "mlflow.tracking_uri=localhost:5000": "as in http://localhost:5000",
     "seed=abc": "seed='abc' is not valid",
     "trainer.epochs=-1": "trainer.epochs=-1 is not valid. Expected: greater than 0",

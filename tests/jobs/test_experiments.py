@@ -3,12 +3,13 @@
 import os
 import pty
 import re
-import subprocess
+import termios
+from pathlib import Path
 
 import kit
 import pytest
 import yaml
-from harness import QUIET, REPOSITORY, TINY, TRAIN, runs_in
+from harness import QUIET, REPOSITORY, TINY, runs_in, trouble
 
 RECIPES = sorted(file.stem for file in (REPOSITORY / "experiments").glob("*.yaml"))
 
@@ -31,12 +32,8 @@ def test_the_default_run_learns_digits_and_leaves_a_whole_folder(shell):
 
 def test_a_terminal_gets_a_bar(shell):
     ours, theirs = pty.openpty()
-    command = ["sh", "-c", 'stty cols 120 rows 40; exec "$@"', "sh", *TRAIN, *TINY, "backend.nproc=2"]
-    command += ["+callbacks.slow={_target_:kit.Trouble,action:crawl,step:1}"]
-    process = subprocess.Popen(
-        command, stdin=theirs, stdout=theirs, stderr=theirs, cwd=shell.folder, env=shell.environment
-    )
-    assert process.wait(120) == 0
+    termios.tcsetwinsize(theirs, (40, 120))
+    shell.start("train", *TINY, "backend.nproc=2", *trouble("crawl", 1), log=Path(os.ttyname(theirs))).wait()
     os.set_blocking(ours, False)
     screen = b"".join(iter(lambda: os.fdopen(ours, "rb", 0, closefd=False).read(), None)).decode()
     assert re.search(r"%\|.*\| \d/8, ETA .* images/s, loss \d", screen)
@@ -44,21 +41,28 @@ def test_a_terminal_gets_a_bar(shell):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_runs(shell, name):
-    """As shipped, but on a few small images."""
+    """As shipped, but on one rank, a few small images and shallow ResNets."""
     recipe = yaml.safe_load((REPOSITORY / f"experiments/{name}.yaml").read_text())
     swept = recipe.get("hydra", {}).get("sweeper", {}).get("params", {})
     for split in ("train", "val"):
         kit.write_photos(shell.folder / "photos" / split, per_class=3)
-    small = [*QUIET, f"experiment={name}", "dataset.image_size=16", "trainer.epochs=1", "hydra.run.dir=all/0"]
+    small = [
+        *QUIET,
+        f"experiment={name}",
+        f"dataset.image_size={16 if name in ('mnist_allreduce', 'ablate_norm') else 8}",
+        "trainer.epochs=1",
+        "hydra.run.dir=all/0",
+    ]
     small += [
         "hydra.sweep.dir=all",
         "dataset.max_images=12",
         "~callbacks.checkpoints",
-        *["backend.nproc=1"] * ("backend.nproc" not in swept),
+        "backend.nproc=1",
     ]
     small += ["dataset.root=photos"] if "imagenet" in name or name == "finetune" else ["dataset=digits"]
     small += ["seed=1"] * ("seed" in swept) + ["hydra.sweeper.n_trials=2"] * (name == "search_lr")
     small += ["model.pretrained=false"] * (name == "finetune")
+    small += ["model.depth=18"] * (name in ("ablate_skip", "cifar10_resnet50", "imagenet_resnet50"))
     shell.run("train", *small)
     runs = runs_in(shell.folder / "all")
     assert len(runs) >= 1 + bool(swept)
@@ -83,11 +87,42 @@ def test_a_users_own_model_and_experiment_need_no_fork(shell):
         "conf/config.yaml": "unrelated: true",
         "experiments/ours.yaml": "\ufeffdefaults:\r\n  - override /model: mine\r\ntrainer:\r\n  epochs: 1",
     }
-    for name, text in files.items():
-        (shell.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (shell.folder / name).write_text(text)
+    shell.write(files)
     run = shell.train(*QUIET, "experiment=ours", "model.hidden=5", "backend.nproc=2")
     assert run.result["parameters"] == 785 * 5 + 6 * 10
+
+
+def test_a_users_option_wins_over_a_shipped_one_and_says_so(shell):
+    shell.write({"conf/optimizer/sgd.yaml": "_target_: torch.optim.SGD\nlr: 0.25"})
+    run = shell.train(*TINY, "scheduler=constant", "backend.nproc=2")
+    assert run.result["history"]["lr"] == [0.25, 0.25]
+    assert run.output.count("conf/optimizer/sgd.yaml is used in place of ddp-suite's own sgd.") == 1
+
+
+def test_config_dir_adds_options_and_recipes(shell):
+    shell.write(
+        {
+            "my configs/config.yaml": "unrelated: true",
+            "my configs/optimizer/slow.yaml": "_target_: torch.optim.SGD\nlr: 0.125",
+            "my configs/experiment/flat.yaml": "defaults:\n  - override /scheduler: constant",
+        }
+    )
+    (run,) = shell.sweep("--config-dir", "my configs", *TINY, "optimizer=slow", "experiment=flat")
+    assert run.result["history"]["lr"] == [0.125, 0.125]
+    assert "Did you mean slow?" in shell.refuse("prepare", "--config-dir=my configs", "optimizer=slo")
+
+
+def test_hydras_own_job_settings_and_callbacks_apply(shell):
+    hook = "+hydra.callbacks.keep._target_=hydra.experimental.callbacks.PickleJobInfoCallback"
+    job = [
+        *TINY,
+        "dataset._target_=kit.counted_patterns",
+        "hydra.job.chdir=true",
+        "hydra.output_subdir=.hydra",
+    ]
+    run = shell.train(*job, hook)
+    assert (run.path / "reads.txt").exists()
+    assert {"overrides.yaml", "job_return.pickle"} <= {file.name for file in run.path.glob(".hydra/*")}
 
 
 def test_tensorboard_and_the_profiler(shell):

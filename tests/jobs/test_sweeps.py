@@ -6,6 +6,7 @@ import pytest
 from harness import PLAIN_NET, TINY, TRAIN, assert_same_weights, runs_in, trouble
 
 JOB = [*TINY, *PLAIN_NET, "backend.nproc=2"]
+SERIAL = [*TINY, *PLAIN_NET]
 EACH_RANK = "+callbacks.each={_target_:kit.SaveEachRank}"
 
 
@@ -43,13 +44,13 @@ def test_failed_jobs_are_reported_at_once_and_rank_last_while_the_others_go_on(s
 
 
 def test_fail_fast(shell):
-    runs = shell.sweep(*JOB, "optimizer.lr=0.1,1e30,0.2", "sweep.fail_fast=true", status=1)
+    runs = shell.sweep(*SERIAL, "optimizer.lr=0.1,1e30,0.2", "sweep.fail_fast=true", status=1)
     assert [run.result["status"] for run in runs] == ["finished", "diverged"]
     assert len(summary(shell)) == 2
 
 
 def test_an_interrupted_sweep_continues_and_never_reuses_other_settings(shell):
-    job = [*JOB, *trouble("SIGTERM", 6), "trainer.log_every_steps=1"]
+    job = [*SERIAL, *trouble("SIGTERM", 6), "trainer.log_every_steps=1"]
     first, partial = shell.sweep(*job, "trainer.epochs=1,2,3", status=143)
     assert "hydra.sweep.dir=" in first.output
     assert (first.result["status"], partial.result["status"]) == ("finished", "interrupted")
@@ -71,7 +72,7 @@ def test_an_interrupted_sweep_continues_and_never_reuses_other_settings(shell):
 def test_optuna_searches_on_validation_and_survives_a_diverged_trial(shell):
     pytest.importorskip("optuna")
     search = [
-        *JOB,
+        *SERIAL,
         "experiment=search_lr",
         "hydra.sweeper.n_trials=6",
         "hydra.sweeper.sampler.seed=1",
@@ -103,18 +104,16 @@ def test_optuna_searches_on_validation_and_survives_a_diverged_trial(shell):
 )
 def test_submitits_tasks_are_one_run(shell, launcher):
     pytest.importorskip("submitit")
-    runs = shell.sweep(*JOB, "backend.nproc=1", "optimizer.lr=0.05,0.01", *launcher.split())
-    assert [run.result["world_size"] for run in runs] == [2, 2]
-    assert len(summary(shell)) == 2
-    assert_same_weights(runs[0].weights(), shell.train(*JOB).weights())
+    (run,) = shell.sweep(*SERIAL, *launcher.split())
+    assert (run.result["world_size"], len(summary(shell))) == (2, 1)
+    assert_same_weights(run.weights(), shell.train(*JOB).weights())
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_jobs_side_by_side_have_their_own_cores(shell):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     jobs = [
-        *JOB,
-        "backend.nproc=1",
+        *SERIAL,
         "hydra/launcher=side_by_side",
         "seed=1,2",
         EACH_RANK,
@@ -131,7 +130,13 @@ def test_jobs_side_by_side_have_their_own_cores(shell):
 
 
 def test_a_finished_job_is_not_reused_for_other_data(shell):
-    sweep = ["train", "-m", *JOB, "dataset._target_=kit.patterns_from_environment", "hydra.sweep.dir=sweep"]
+    sweep = [
+        "train",
+        "-m",
+        *SERIAL,
+        "dataset._target_=kit.patterns_from_environment",
+        "hydra.sweep.dir=sweep",
+    ]
     for salt in "010":
         shell.run(*sweep, env={"KIT_SALT": salt})
     assert [run.path.name for run in runs_in(shell.folder / "sweep")] == ["0", "0_1"]

@@ -103,6 +103,20 @@ def test_predictions_are_the_models_and_text_stays_text(shell, trained, moved):
         assert list(map(float, row[2::2])) == pytest.approx(sorted(shares.tolist(), reverse=True), abs=1e-5)
 
 
+def test_under_a_launcher_only_rank_zero_predicts(shell, trained, moved):
+    predict = ["predict", moved, f"input={trained.path.parent}/photos/test", "output=p.csv"]
+    for rank in (1, 0):
+        shell.run(*predict, env={"RANK": str(rank), "WORLD_SIZE": "2"})
+        assert (shell.folder / "p.csv").exists() == (rank == 0)
+
+
+def test_a_head_that_does_not_fit_is_never_replaced_by_an_untrained_one(shell, trained):
+    checkpoint = trained.checkpoint("best")
+    del checkpoint["model"]["fc.weight"]
+    torch.save(checkpoint, shell.folder / "headless.pt")
+    assert "missing: fc.weight" in shell.refuse("export", "checkpoint=headless.pt", "output=m.safetensors")
+
+
 def test_exports_give_the_checkpoints_logits(shell, trained, moved):
     onnxruntime = pytest.importorskip("onnxruntime")
     images, expected = logits_by_hand(

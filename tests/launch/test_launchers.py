@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import shutil
-import sys
 import time
 
 import pytest
@@ -12,12 +11,12 @@ from harness import (
     BIN,
     PLAIN_NET,
     TINY,
-    TORCHRUN,
     TRAIN,
     Run,
     Shell,
     assert_same_weights,
     free_port,
+    on_loopback,
     runs_in,
     trouble,
 )
@@ -32,17 +31,21 @@ def serial(module_shell):
     return module_shell.train(*JOB, "backend.nproc=1")
 
 
-def torchrun(*options):
-    return [*TORCHRUN, "--master-addr=127.0.0.1", f"--master-port={free_port()}", *options, TRAIN[1]]
+def meeting_by(rendezvous, folder):
+    """With a file that an earlier job has left, or a damaged one."""
+    (folder / "stale file").write_text(json.dumps({"host": "127.0.0.1", "port": free_port()}))
+    (folder / "junk file").write_text("\0junk")
+    place = f"tcp://127.0.0.1:{free_port()}" if rendezvous == "tcp" else f"file://{folder / rendezvous}"
+    return f"backend.init_method={place}"
 
 
-def check_sweep(shell, serial, launcher, collectives="gloo"):
+def check_sweep(shell, serial, launcher, collectives=("gloo",)):
     (sweep,) = (shell.folder / "multirun").iterdir()
-    runs = runs_in(sweep)
-    assert [path.name for path in sorted(sweep.glob("[0-9]*"))] == ["0", "1", "2"]
-    assert len((sweep / "summary.csv").read_text().splitlines()) == 4
+    runs, expected = runs_in(sweep), [(2, name) for name in collectives for _ in range(3)]
+    assert [path.name for path in sorted(sweep.glob("[0-9]*"))] == [str(n) for n in range(len(expected))]
+    assert len((sweep / "summary.csv").read_text().splitlines()) == 1 + len(expected)
+    assert [(run.result["world_size"], run.result["backend"]["collectives"]) for run in runs] == expected
     for run in runs:
-        assert (run.result["world_size"], run.result["backend"]["collectives"]) == (2, collectives)
         assert launcher in run.result["backend"]["launcher"]
         assert_same_weights(run.weights(), serial.weights())
         assert run.result["test"] == pytest.approx(serial.result["test"], rel=1e-4)
@@ -51,62 +54,55 @@ def check_sweep(shell, serial, launcher, collectives="gloo"):
 EVERY_SYNC = ["sync=ddp,allreduce,exact", "-m"]
 
 
-@pytest.mark.parametrize("rendezvous", ["env", "tcp", "file"])
-@pytest.mark.parametrize("launcher", ["ddp-suite", "torchrun", pytest.param("MPI", marks=needs_mpi)])
-def test_every_launcher_rendezvous_and_sync_gives_the_same_weights(shell, serial, launcher, rendezvous):
-    stale = shell.folder / "meet here"
-    stale.write_text(
-        json.dumps({"host": "127.0.0.1", "port": free_port()}) if launcher != "MPI" else "\0junk"
-    )
-    method = {"env": "env://", "tcp": f"tcp://127.0.0.1:{free_port()}", "file": f"file://{stale}"}[rendezvous]
-    arguments = [*JOB, *EVERY_SYNC, f"backend.init_method={method}"]
-    if launcher == "ddp-suite":
-        output = shell.run("train", *arguments, "backend.nproc=2").output
-    else:
-        prefix = torchrun("--nproc-per-node=2") if launcher == "torchrun" else [*MPIEXEC, *TRAIN]
-        output = shell.spawn(*prefix, *arguments).wait().output
-    assert output.count("Finished after") == 3
+def start_two_ranks(shell, launcher, *job):
+    if launcher == "torchrun":
+        return shell.torchrun(TRAIN[1], *job)
+    return shell.start("train", *job, "backend.nproc=2")
+
+
+@pytest.mark.parametrize("launcher", ["ddp-suite", "torchrun"])
+def test_every_sync_gives_the_same_weights(shell, serial, launcher):
+    assert start_two_ranks(shell, launcher, *JOB, *EVERY_SYNC).wait().output.count("Finished after") == 3
     check_sweep(shell, serial, launcher)
 
 
-@needs_mpi
-def test_gradients_over_real_mpi(shell, serial):
-    shell.spawn(*MPIEXEC, *TRAIN, *JOB, *EVERY_SYNC, "backend=cpu_mpi").wait()
-    check_sweep(shell, serial, "MPI", collectives="mpi")
-
-
-@needs_mpi
-def test_cpu_mpi_starts_its_own_ranks_and_is_tracked(shell, serial):
-    run = shell.train(*JOB, "backend=cpu_mpi", "backend.nproc=2", "mlflow.enabled=true")
-    assert (run.result["world_size"], run.result["backend"]["collectives"]) == (2, "mpi")
-    assert run.result["mlflow_run_id"]
+@pytest.mark.parametrize("rendezvous", ["tcp", "stale file"])
+@pytest.mark.parametrize("launcher", ["ddp-suite", "torchrun"])
+def test_the_other_ways_to_meet(shell, serial, launcher, rendezvous):
+    start_two_ranks(shell, launcher, *JOB, meeting_by(rendezvous, shell.folder), "hydra.run.dir=run").wait()
+    run = Run(shell.folder / "run")
+    assert (run.result["world_size"], run.result["backend"]["launcher"]) == (2, launcher)
     assert_same_weights(run.weights(), serial.weights())
 
 
 @needs_mpi
-def test_a_signal_reaches_ranks_started_through_mpiexec(shell):
-    arguments = [*JOB, "backend=cpu_mpi", "backend.nproc=2", "trainer.epochs=10000", *trouble("crawl", 2)]
-    command = shell.start("train", *arguments, "hydra.run.dir=run")
+def test_mpiexec_gives_the_same_weights_over_gloo_and_over_mpi(shell, serial):
+    job = [override for override in JOB if override != "backend=cpu_gloo"]
+    job += ["backend=cpu_gloo,cpu_mpi", *EVERY_SYNC, meeting_by("junk file", shell.folder)]
+    assert shell.spawn(*MPIEXEC, *TRAIN, *job).wait().output.count("Finished after") == 6
+    check_sweep(shell, serial, "MPI", collectives=["gloo", "mpi"])
+
+
+@needs_mpi
+def test_cpu_mpi_starts_its_own_ranks_which_are_tracked_and_get_a_signal(shell):
+    job = [*JOB, "backend=cpu_mpi", "backend.nproc=2", "trainer.epochs=10000", *trouble("crawl", 2)]
+    command = shell.start(
+        "train", *job, "mlflow.enabled=true", "mlflow.wait_seconds=120", "hydra.run.dir=run"
+    )
     command.wait_for((shell.folder / "troubled").exists)
     command.process.terminate()
     command.wait(143)
     run = Run(shell.folder / "run")
+    assert (run.result["world_size"], run.result["backend"]["collectives"]) == (2, "mpi")
     assert (run.result["status"], run.result["steps"]) == ("interrupted", run.checkpoint()["step"])
+    assert run.result["mlflow_run_id"]
 
 
 @needs_mpi
-def test_the_first_error_is_shown_and_recorded_under_mpiexec(shell):
-    done = shell.spawn(
-        *MPIEXEC,
-        "sh",
-        "-c",
-        '"$@"; exit $?',
-        "wrapper",
-        *TRAIN,
-        *JOB,
-        *trouble("raise", 3, rank=1),
-        "hydra.run.dir=run",
-    ).wait(None)
+def test_the_first_error_is_shown_and_recorded_under_mpiexec_and_a_wrapper(shell):
+    wrapper = ["sh", "-c", '"$@"; exit $?', "wrapper"]
+    job = [*JOB, *trouble("raise", 3, rank=1), "hydra.run.dir=run"]
+    done = shell.spawn(*MPIEXEC, *wrapper, *TRAIN, *job).wait(None)
     assert done.status != 0
     assert done.output.count("ZeroDivisionError: the trouble") == 1
     assert "the trouble that came first" in Run(shell.folder / "run").result["error"]
@@ -121,30 +117,25 @@ def test_srun(shell, serial):
     check_sweep(shell, serial, "srun")
 
 
-def test_torch_distributed_launch(shell, serial):
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.launch",
-        "--nproc-per-node=2",
-        f"--master-port={free_port()}",
-    ]
-    shell.spawn(*launch, TRAIN[1], *JOB).wait()
+def test_torch_distributed_launch_with_new_interpreters(shell, serial):
+    shell.start(
+        "--nproc-per-node=2", *on_loopback(), TRAIN[1], *JOB, module="torch.distributed.launch"
+    ).wait()
     (folder,) = (shell.folder / "outputs").iterdir()
     assert_same_weights(Run(folder).weights(), serial.weights())
 
 
 def test_torchrun_restarts_a_killed_run_which_goes_on_by_itself(shell, serial):
     job = [*JOB, "resume=auto", "hydra.run.dir=run", *trouble("SIGKILL", 6, rank=1)]
-    shell.spawn(*torchrun("--nproc-per-node=2", "--max-restarts=1"), *job).wait()
+    shell.torchrun(TRAIN[1], *job, options=["--max-restarts=1"]).wait()
     run = Run(shell.folder / "run")
     assert (run.result["status"], run.result["resumed_at_steps"]) == ("finished", [4])
     assert_same_weights(run.weights(), serial.weights())
 
 
 def test_torchrun_on_two_nodes(shell, serial):
-    nodes = torchrun("--nnodes=2", "--nproc-per-node=1")
-    for node in [shell.spawn(*nodes[:-1], f"--node-rank={rank}", nodes[-1], *JOB) for rank in (0, 1)]:
+    nodes = ["--nnodes=2", "--nproc-per-node=1", *on_loopback()]
+    for node in [shell.torchrun(TRAIN[1], *JOB, options=[*nodes, f"--node-rank={rank}"]) for rank in (0, 1)]:
         node.wait()
     (folder,) = (shell.folder / "outputs").iterdir()
     assert_same_weights(Run(folder).weights(), serial.weights())

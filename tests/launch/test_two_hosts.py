@@ -5,7 +5,7 @@ import shlex
 import subprocess
 
 import pytest
-from harness import PLAIN_NET, TINY, TORCHRUN, TRAIN, Run, assert_same_weights
+from harness import PLAIN_NET, TINY, TRAIN, Run, assert_same_weights
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")  # They exist only inside the two namespaces.
 
@@ -40,7 +40,15 @@ def test_two_hosts_with_two_ranks_and_one(shell, hosts):
         folder.mkdir()
     for number, host in enumerate(hosts):
         options = ["--nnodes=2", f"--node-rank={number}", f"--nproc-per-node={2 - number}"]
-        launch = [*TORCHRUN, *options, f"--master-addr={ADDRESSES[0]}", TRAIN[1], *job]
+        options += ["--run-path", "--start-method=fork", f"--master-addr={ADDRESSES[0]}"]
+        launch = [
+            TRAIN[0],
+            "-c",
+            "import preloaded, torch; torch.distributed.run.main()",
+            *options,
+            TRAIN[1],
+            *job,
+        ]
         hide_other = f"mount -t tmpfs none {shlex.quote(str(folders[1 - number]))}"
         script = f"hostname localhost && {hide_other} && exec {shlex.join(launch)}"
         isolated = ["ip", "netns", "exec", host, "unshare", "--uts", "--mount", "sh", "-c", script]

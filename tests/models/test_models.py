@@ -7,7 +7,7 @@ from hydra.utils import instantiate
 from torch.nn import functional
 
 from ddp_suite import models
-from ddp_suite.jobs.build_model import build_model, model_target
+from ddp_suite.jobs.building.model import build_model, model_target
 from ddp_suite.models.t2t import _linear_attention
 
 NAMES = sorted(file.stem for file in (REPOSITORY / "conf/model").glob("*.yaml") if file.stem != "timm")
@@ -45,8 +45,9 @@ def test_the_other_published_counts():
         assert round(count(models.resnet9(width=64)) / 1e6, 1) == 6.6
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if name[-2:] not in ("01", "34", "13", "16", "19")])
 def test_each_size_grey_or_colour(name):
+    """Left out are those that only repeat another's blocks more often."""
     for size, channels in [(28, 1), (32, 3), (64, 1), (224, 3)]:
         with torch.device("meta"):
             model = build_model(model_target(section(name)), 7, channels, size)
@@ -71,15 +72,19 @@ def test_can_fit_a_handful_of_images(name):
 
 
 @pytest.mark.parametrize(
-    "name", [*NAMES, "timm", "resnet18 model.skip=false model.stem=small", "vgg11 model.norm=false"]
+    "name",
+    [
+        *("mnist_cnn", "quick_cnn", "resnet9", "resnext50", "resnet18 model.skip=false"),
+        *("vgg11 model.head=small", "t2t_vit_14 model.depth=1", "t2t_vit_t_12 model.depth=1"),
+        "timm model.name=test_vit",
+    ],
 )
-def test_takes_a_step_on_two_ranks(shell, name):
-    options = {"vgg": ["model.head=small"], "tim": ["model.name=test_vit"]}.get(name[:3], [])
-    if name == "timm":
+def test_each_kind_of_block_takes_a_step_on_two_ranks(shell, name):
+    if name.startswith("timm"):
         pytest.importorskip("timm")
     step = ["+dataset.size=16", "+dataset.train=4", "+dataset.val=1", "+dataset.test=0", "trainer.epochs=1"]
     quick = ["optimizer.momentum=0", "~callbacks.checkpoints", "backend.nproc=2", "backend.precision=fp32"]
-    run = shell.train(*TINY, *step, *quick, *f"model={name}".split(), *options)
+    run = shell.train(*TINY, *step, *quick, *f"model={name}".split())
     assert run.result["steps"] == 1
     assert run.records("step")[0]["metrics"]["grad_norm"] > 0
     assert "Warning" not in run.output

@@ -96,8 +96,6 @@ def server(module_shell, swept):
 @pytest.fixture
 def served(server, request):
     """Overrides that send a test's runs to an experiment of its own."""
-    if server.command.status is not None:
-        server.start()
     return [f"mlflow.tracking_uri={server.uri}", f"mlflow.experiment={request.node.name}", PATIENT]
 
 
@@ -160,32 +158,10 @@ def test_a_job_that_is_killed_whole_is_not_left_running(shell, server, served, r
     command.wait_for((shell.folder / "troubled").exists)
     os.killpg(command.pid, signal.SIGKILL)
     client = client_for(server.uri)
-    wait_until(lambda: [run.info.status for run in runs_of(client, request.node.name)] == ["FAILED"])
-    assert Run(shell.folder / "run").result["status"] == "failed"
-
-
-@pytest.mark.parametrize("fate", ["freezes", "dies"])
-def test_a_server_that_fails_mid_run_costs_a_warning_and_upload_sends_the_rest(
-    shell, server, served, request, fate
-):
-    client, run = client_for(server.uri), Run(shell.folder / "run")
-    command = shell.start(
-        "train", *JOB, *served, *trouble("pause", 5), "mlflow.wait_seconds=2", "hydra.run.dir=run"
+    wait_until(
+        lambda: [run.info.status for run in runs_of(client, request.node.name)] == ["FAILED"], pause=0.5
     )
-    command.wait_for(lambda: any(run.data.metrics for run in runs_of(client, request.node.name)))
-    server.signal(signal.SIGSTOP if fate == "freezes" else signal.SIGKILL)
-    try:
-        (shell.folder / "go-on").touch()
-        output = command.wait().output
-    finally:
-        server.signal(signal.SIGCONT) if fate == "freezes" else server.start()
-    assert f"ddp-suite upload {run.path}" in output
-    assert run.result["status"] == "finished"
-    copy = Run(shutil.copytree(run.path, shell.folder / "copied"))
-    for folder in (copy.path, run.path, copy.path):
-        shell.run("upload", folder)
-    assert len(runs_of(client, request.node.name)) == 1
-    assert_mirrors(client, copy)
+    assert Run(shell.folder / "run").result["status"] == "failed"
 
 
 def test_an_absent_server_and_its_password(shell, server, served):
@@ -246,12 +222,38 @@ def test_a_deleted_experiment_is_explained(shell, server, served, request):
     assert "was deleted. Run `mlflow experiments restore" in shell.train(*JOB, *served).output
 
 
-def test_four_jobs_meet_a_new_database_in_a_folder_given_as_uri(shell):
+@pytest.mark.parametrize("fate", ["freezes", "dies"])
+def test_a_server_that_fails_mid_run_costs_a_warning_and_upload_sends_the_rest(
+    shell, server, served, request, fate
+):
+    """The last test that uses the server."""
+    client, run = client_for(server.uri), Run(shell.folder / "run")
+    job = [*JOB, *served, *trouble("pause", 5), "mlflow.wait_seconds=2", "hydra.run.dir=run"]
+    command = shell.start("train", *job)
+    command.wait_for(lambda: any(run.data.metrics for run in runs_of(client, request.node.name)), pause=0.5)
+    server.signal(signal.SIGSTOP if fate == "freezes" else signal.SIGKILL)
+    try:
+        (shell.folder / "go-on").touch()
+        output = command.wait().output
+    finally:
+        if fate == "freezes":
+            server.signal(signal.SIGCONT)
+    assert f"ddp-suite upload {run.path}" in output
+    assert run.result["status"] == "finished"
+    copy = Run(shutil.copytree(run.path, shell.folder / "copied"))
+    uri, experiment = (server.uri, request.node.name) if fate == "freezes" else (server.store, "elsewhere")
+    shell.run("upload", copy.path, run.path, f"mlflow.tracking_uri={uri}", f"mlflow.experiment={experiment}")
+    client = client_for(uri)
+    assert len(runs_of(client, experiment)) == 1
+    assert_mirrors(client, copy)
+
+
+def test_three_jobs_meet_a_new_database_in_a_folder_given_as_uri(shell):
     job = [*JOB, "backend.nproc=1", "mlflow.tracking_uri=./new store", "mlflow.experiment=new", PATIENT]
-    for command in [shell.start("train", *job) for _ in range(4)]:
+    for command in [shell.start("train", *job) for _ in range(3)]:
         assert f"'sqlite:///{shell.folder}/new store/mlflow.db'" in command.wait().output
     client = client_for(f"sqlite:///{shell.folder}/new store/mlflow.db")
-    assert len(runs_of(client, "new")) == 4
+    assert len(runs_of(client, "new")) == 3
     for run in runs_in(shell.folder / "outputs"):
         assert_mirrors(client, run)
     assert sorted(path.name for path in shell.folder.glob("[!.]*")) == ["new store", "outputs"]

@@ -12,14 +12,14 @@ TORCH_SCHEDULER = "scheduler=constant scheduler._target_=torch.optim.lr_schedule
 STATEFUL_PARTS = {
     "ddp's buckets": "backend.nproc=3 sync.bucket_mb=0.01",
     "allreduce": "sync=allreduce backend.nproc=3 trainer.micro_batch_size=3",
-    "adamw": "optimizer=adamw optimizer.decay_norms_and_biases=false",
+    "adamw": "optimizer=adamw optimizer.decay_norms_and_biases=false backend.nproc=1",
     "moving average": "callbacks=ema",
     "loss scale": "backend.precision=fp16 loss.class_weights=[50,50,50] optimizer.lr=0.001",
-    "best score": f"{WORSENING} callbacks.checkpoints.monitor=val_loss",
+    "best score": f"{WORSENING} callbacks.checkpoints.monitor=val_loss backend.nproc=1",
     "patience": f"{WORSENING} callbacks=early_stopping callbacks.early_stopping.patience=3",
     "torch scheduler": f"{TORCH_SCHEDULER}OneCycleLR +scheduler.max_lr=0.1 +scheduler.total_steps=12",
     "plateau": f"{WORSENING} {TORCH_SCHEDULER}ReduceLROnPlateau +scheduler.patience=1",
-    "transforms in workers": "augment=randaugment loader.workers=1",
+    "transforms in workers": "augment=randaugment loader.workers=1 backend.nproc=1",
 }
 
 
@@ -27,7 +27,8 @@ STATEFUL_PARTS = {
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(shell, part):
     overrides = [*BASE, *STATEFUL_PARTS[part].split()]
     unbroken = shell.train(*overrides, into="unbroken")
-    run = shell.train(*overrides, *trouble("SIGTERM", step=9, rank=1), status=143)
+    last_rank = unbroken.result["world_size"] - 1
+    run = shell.train(*overrides, *trouble("SIGTERM", step=9, rank=last_rank), status=143)
     assert run.result["status"] == "interrupted"
     run = shell.resume(run)
     assert run.result["resumed_at_steps"] == [9]

@@ -12,11 +12,11 @@ from ddp_suite.data.builder import DataBuilder
 from ddp_suite.data.dataset import Dataset
 from ddp_suite.data.images import Source
 from ddp_suite.data.randomness import Purpose, generator_seed
-from ddp_suite.jobs.build_data import data_builder
-from ddp_suite.jobs.build_model import build_model, model_target, without_pretraining
-from ddp_suite.jobs.checking import Target, checked_value, settings
+from ddp_suite.jobs.building.checking import Target, checked_value, settings
+from ddp_suite.jobs.building.data import data_builder
+from ddp_suite.jobs.building.model import build_model, model_target, without_pretraining
+from ddp_suite.jobs.building.targets import find_target
 from ddp_suite.jobs.job import Job
-from ddp_suite.jobs.targets import find_target
 from ddp_suite.models.weights import load_weights
 from ddp_suite.runs.config import Config
 from ddp_suite.tracking.destination import Destination

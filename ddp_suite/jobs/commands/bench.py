@@ -5,13 +5,13 @@ from pathlib import Path
 
 from ddp_suite.bench.settings import BenchSettings
 from ddp_suite.errors import UserError, suggest
-from ddp_suite.jobs.arguments import parse, tidy
-from ddp_suite.jobs.bench_rank import MEASURES
-from ddp_suite.jobs.checking import settings
-from ddp_suite.jobs.composing import apply_overrides, fresh_folder, training_config
+from ddp_suite.jobs.building.checking import settings
+from ddp_suite.jobs.config.arguments import parse, tidy
+from ddp_suite.jobs.config.composing import apply_overrides, fresh_folder, training_config
 from ddp_suite.jobs.job import Job
 from ddp_suite.jobs.outcome import finish_tracking
-from ddp_suite.jobs.ranks import run_job
+from ddp_suite.jobs.ranks.bench import MEASURES
+from ddp_suite.jobs.ranks.starting import run_job
 from ddp_suite.launch.placement import is_leader
 from ddp_suite.runs.bench import BenchFolder
 from ddp_suite.tracking import background

@@ -8,7 +8,7 @@ from ddp_suite.errors import JobError
 from ddp_suite.jobs.job import Job
 from ddp_suite.jobs.logs import log
 from ddp_suite.launch import launched
-from ddp_suite.launch.importing import import_for_good
+from ddp_suite.launch.importing import importing_for_good
 from ddp_suite.launch.local import find_mpiexec
 from ddp_suite.launch.placement import detect
 from ddp_suite.tracking import background
@@ -21,8 +21,8 @@ def main() -> int:
         return 2
     if placement.is_leader and job.kind == "train" and job.config["mlflow"]["enabled"]:
         background.start()
-    import_for_good("ddp_suite.jobs.ranks")
-    from ddp_suite.jobs.ranks import run_job
+    with importing_for_good():
+        from ddp_suite.jobs.ranks.starting import run_job
 
     try:
         return run_job(job, lambda job: job)[1].exit_status

@@ -18,15 +18,15 @@ from omegaconf import DictConfig, OmegaConf
 
 from ddp_suite.errors import JobError, UserError
 from ddp_suite.jobs import resuming
-from ddp_suite.jobs.arguments import Arguments, parse
-from ddp_suite.jobs.checking import settings
-from ddp_suite.jobs.composing import with_absolute_paths
+from ddp_suite.jobs.building.checking import settings
+from ddp_suite.jobs.commands.sweep_matching import folder_for
+from ddp_suite.jobs.config.arguments import Arguments, parse
+from ddp_suite.jobs.config.composing import with_absolute_paths
 from ddp_suite.jobs.job import Job
 from ddp_suite.jobs.logs import log, log_to_console
 from ddp_suite.jobs.outcome import finish_tracking, run_name
-from ddp_suite.jobs.sweep_matching import folder_for
 from ddp_suite.launch import launched, placement
-from ddp_suite.launch.importing import import_for_good
+from ddp_suite.launch.importing import importing_for_good
 from ddp_suite.launch.sharing import share_of_host
 from ddp_suite.runs.config import Config, hide_credentials
 from ddp_suite.runs.folder import RunFolder, blank_result
@@ -152,8 +152,8 @@ class Sweep:
         return self._objective(job.folder if is_leader and not exit_status else None)
 
     def _train(self, job: Job, read_config: Callable[[], Config], is_leader: bool) -> tuple[Job, int, int]:
-        import_for_good("ddp_suite.jobs.ranks")
-        from ddp_suite.jobs.ranks import run_job
+        with importing_for_good():
+            from ddp_suite.jobs.ranks.starting import run_job
 
         try:
             job = replace(job, config=read_config() | {"resume": None})
@@ -173,9 +173,7 @@ class Sweep:
             log.info("Already finished, in %s.", job.folder.path)
             if is_leader and background.undelivered(job.folder):
                 self._follow(job.folder.path)
-        status = ending.exit_status
-        late_signal = not (status or job.is_done) and is_leader and job.folder.read_result()["signal"]
-        return job, status, status - 128 if status > 128 else ending.signal or late_signal or 0
+        return job, ending.exit_status, ending.stop_signal
 
     def _record_refusal(self, job: Job, error: str) -> None:
         """A job that could not start still has its row in the summary and its child in MLflow."""

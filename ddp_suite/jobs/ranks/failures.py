@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 
 from ddp_suite.errors import JobError
 from ddp_suite.jobs.logs import log
-from ddp_suite.jobs.work import Work
+from ddp_suite.jobs.ranks.work import Work
 from ddp_suite.launch.meeting import Meeting
 from ddp_suite.tracking import background
 

@@ -12,8 +12,8 @@ from ddp_suite.errors import UserError, some
 from ddp_suite.jobs.job import Job
 from ddp_suite.jobs.logs import log, logging_to
 from ddp_suite.jobs.outcome import announce, run_name
-from ddp_suite.jobs.setting import describe_setting
-from ddp_suite.jobs.work import Work
+from ddp_suite.jobs.ranks.banner import describe_setting
+from ddp_suite.jobs.ranks.work import Work
 from ddp_suite.launch.signals import StopRequest
 from ddp_suite.runs.config import differences
 from ddp_suite.runs.environment import describe_environment
@@ -95,7 +95,7 @@ class TrainingWork(Work):
             "classes": recipe.dataset.classes,
             "batch_size": batch_size,
             "steps_per_epoch": recipe.order(ranks).steps_per_epoch,
-            "batch_size_per_rank": -(-batch_size // recipe.shards_per_step(ranks)),
+            "micro_batch_size": -(-batch_size // recipe.shards_per_step(ranks)),
             "parameters": recipe.parameter_count,
             "preprocessing": asdict(recipe.dataset.preprocessing),
             "data_fingerprint": recipe.dataset.fingerprint,

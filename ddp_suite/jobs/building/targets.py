@@ -11,7 +11,7 @@ from hydra.errors import HydraException
 from hydra.utils import get_object, instantiate
 
 from ddp_suite.errors import JobError, UserError
-from ddp_suite.jobs.checking import Target, checked_arguments
+from ddp_suite.jobs.building.checking import Target, checked_arguments
 
 logging.getLogger("hydra.utils").disabled = True  # It would log each error that we go on to explain.
 

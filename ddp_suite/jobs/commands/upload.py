@@ -1,12 +1,14 @@
-"""The commands that work on finished folders: `report` and `upload`."""
+"""`ddp-suite upload`."""
 
 import os
 from dataclasses import replace
 from pathlib import Path
 
 from ddp_suite.errors import JobError, UserError
-from ddp_suite.jobs.checking import settings
+from ddp_suite.jobs.building.checking import settings
+from ddp_suite.jobs.config.arguments import folders_and_settings
 from ddp_suite.jobs.logs import log
+from ddp_suite.launch.importing import importing_for_good
 from ddp_suite.runs.folder import RunFolder, find_runs
 from ddp_suite.runs.sweep import SweepFolder
 from ddp_suite.tracking.destination import URI_VARIABLE, Destination, settle_uri
@@ -14,36 +16,11 @@ from ddp_suite.tracking.destination import URI_VARIABLE, Destination, settle_uri
 _CREDENTIALS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD")
 
 
-def _read_arguments(arguments: list[str], keys: tuple[str, ...]) -> tuple[list[Path], dict[str, str]]:
-    """A folder's name may hold `=`, so only the known keys are settings."""
-    values = {
-        key: value for key, _, value in (text.partition("=") for text in arguments) if key in keys and value
-    }
-    paths = [Path(text).expanduser() for text in arguments if text.partition("=")[0] not in values]
-    if not paths:
-        raise UserError(
-            f"Name one or more run or sweep folders. Optional: {', '.join(f'{k}=...' for k in keys)}"
-        )
-    return paths, values
-
-
-def report(arguments: list[str]) -> int:
-    from ddp_suite.reports.comparison import Comparison
-    from ddp_suite.reports.page import write_report
-
-    paths, values = _read_arguments(arguments, ("output",))
-    comparison = Comparison(find_runs(paths))
-    output = Path(values.get("output") or (paths[0] if len(paths) == 1 else "report")).expanduser()
-    page = output if output.suffix == ".html" else output / "report.html"
-    write_report(comparison, page)
-    log.info("%s\n\nReport: %s", comparison.as_text(), page.absolute())
-    return 0
-
-
 def upload(arguments: list[str]) -> int:
-    paths, values = _read_arguments(arguments, ("mlflow.tracking_uri", "mlflow.experiment"))
+    paths, values = folders_and_settings(arguments, ("mlflow.tracking_uri", "mlflow.experiment"))
     runs = find_runs(paths, ("result.json", "bench.json"))
-    from ddp_suite.tracking import sender
+    with importing_for_good():
+        from ddp_suite.tracking import sender
 
     failures, sweeps = 0, set()
     for run in runs:

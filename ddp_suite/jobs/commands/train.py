@@ -1,38 +1,35 @@
 """`ddp-suite train`: one run, a resumed one, or a sweep."""
 
-import os
-import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_suite.errors import JobError, UserError
+from ddp_suite.errors import UserError
 from ddp_suite.jobs import resuming
-from ddp_suite.jobs.arguments import Arguments, parse, quote, tidy
-from ddp_suite.jobs.checking import settings
-from ddp_suite.jobs.composing import (
+from ddp_suite.jobs.building.checking import settings
+from ddp_suite.jobs.commands.sweep import Sweep, SweepStopped, swept_keys
+from ddp_suite.jobs.config.arguments import Arguments, parse, quote, tidy
+from ddp_suite.jobs.config.composing import (
     apply_overrides,
     compose,
     plain,
     with_absolute_paths,
     without_recipe_leftovers,
 )
-from ddp_suite.jobs.config_errors import explaining_config_errors
+from ddp_suite.jobs.config.errors import explaining_config_errors
+from ddp_suite.jobs.config.hydra_runs import run_main, run_once
+from ddp_suite.jobs.config.search_path import GROUPS
 from ddp_suite.jobs.job import OF_EACH_HOST, Job
 from ddp_suite.jobs.outcome import announce_done, finish_tracking
-from ddp_suite.jobs.search_path import CONF, GROUPS
-from ddp_suite.jobs.sweep import Sweep, SweepStopped, swept_keys
-from ddp_suite.launch import placement
-from ddp_suite.launch.importing import import_for_good
-from ddp_suite.runs.config import Config, is_under, refuse_if_from_code
+from ddp_suite.launch.importing import importing_for_good
+from ddp_suite.launch.placement import is_leader
+from ddp_suite.runs.config import Config, is_under
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.tracking import background
 from ddp_suite.tracking.destination import Destination
@@ -41,34 +38,37 @@ _SHOWING_FLAGS = {"--cfg", "-c", "--info", "-i", "--hydra-help"}
 
 
 def train(typed: list[str]) -> int:
-    arguments = tidy("train", typed)
-    started, is_leader = time.time(), placement.is_leader()
+    arguments, started = tidy("train", typed), time.time()
     if _SHOWING_FLAGS & {flag.partition("=")[0] for flag in arguments.flags}:
-        _call_hydra(arguments, [], lambda _: None)
+        run_main([*arguments.flags, *arguments.overrides], lambda _: None)
         return 0
     if arguments.value("resume") not in (None, "auto"):
-        return _resume(arguments, is_leader)
+        return _resume(arguments)
     arguments = _allowing_swept_groups_keys(arguments)
     first = compose([text for text in arguments.overrides if not parse(text).is_sweep_override()])
-    is_sweep = {"-m", "--multirun"} & set(arguments.flags) or "MULTIRUN" in str(first.hydra.mode)
-    key = "hydra.sweep.dir" if is_sweep else "hydra.run.dir"
     HydraConfig.instance().set_config(first)
+    if {"-m", "--multirun"} & set(arguments.flags) or "MULTIRUN" in str(first.hydra.mode):
+        with _output_folder(first, "hydra.sweep.dir") as folder:
+            return _sweep(arguments, Sweep.begin(folder, first, arguments, is_leader()))
+    with _output_folder(first, "hydra.run.dir") as folder:
+        return int(run_once(first, folder, lambda composed: _single(composed, arguments.command, started)))
+
+
+@contextmanager
+def _output_folder(composed: DictConfig, key: str) -> Iterator[Path]:
+    """Hydra makes its folder on every rank. Only rank 0's may stay, and only if something is in it."""
     with tempfile.TemporaryDirectory() as elsewhere:
-        # Hydra makes its folder on every rank, and only rank 0's may stay.
-        folder = Path(OmegaConf.select(first, key) if is_leader else elsewhere).expanduser().absolute()
+        folder = Path(OmegaConf.select(composed, key) if is_leader() else elsewhere).expanduser().absolute()
         fresh = [path for path in (folder, *folder.parents) if not path.exists()]
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UserError(f"Cannot make {folder}: {error.strerror}. Choose another {key}.") from error
-        extra = [f"{key}={quote(str(folder))}"]
         try:
-            if is_sweep:
-                return _sweep(arguments, extra, Sweep.begin(folder, first, arguments, is_leader))
-            return _single(arguments, extra, started, is_leader)
+            yield folder
         finally:
             for path in fresh:
-                with suppress(OSError):  # Only what is still empty.
+                with suppress(OSError):
                     path.rmdir()
 
 
@@ -91,46 +91,17 @@ def job_config(composed: DictConfig) -> Config:
     return with_absolute_paths(config, Path(node.runtime.cwd))
 
 
-class _Escape(BaseException):
-    """Carries an error past Hydra, which would add words of its own and finish the sweep first."""
+def _single(composed: DictConfig, command: str, started: float) -> int:
+    config = job_config(composed)
+    if config["resume"] not in (None, "auto"):
+        raise UserError("Give resume=RUN_DIR on the command line. A file can only say `resume: auto`.")
+    job = Job(
+        "train", config | {"resume": None}, HydraConfig.get().runtime.output_dir, command, started=started
+    )
+    return _run(job, resuming.continued_run if config["resume"] else resuming.new_run)
 
 
-def _call_hydra(arguments: Arguments, extra: list[str], task: Callable[[DictConfig], Any]) -> None:
-    def escaping(composed: DictConfig) -> Any:
-        try:
-            return task(composed)
-        except JobError as error:
-            if HydraConfig.get().launcher._target_.endswith("BasicLauncher"):
-                raise _Escape(error) from None
-            raise
-
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra prints errors its own way, and exits.
-    typed, sys.argv = sys.argv, [sys.argv[0], *arguments.flags, *arguments.overrides, *extra]
-    try:
-        hydra.main(str(CONF), "config", version_base="1.3")(escaping)()
-    except _Escape as escape:
-        raise escape.args[0] from None
-    finally:
-        sys.argv = typed
-
-
-def _single(arguments: Arguments, extra: list[str], started: float, is_leader: bool) -> int:
-    statuses = []
-
-    def task(composed: DictConfig) -> None:
-        config = job_config(composed)
-        if config["resume"] not in (None, "auto"):
-            raise UserError("Give resume=RUN_DIR on the command line. A file can only say `resume: auto`.")
-        settle = resuming.continued_run if config["resume"] else resuming.new_run
-        folder = HydraConfig.get().runtime.output_dir
-        job = Job("train", config | {"resume": None}, folder, arguments.command, started=started)
-        statuses.append(_run(job, settle, is_leader))
-
-    _call_hydra(arguments, extra, task)
-    return statuses[0]
-
-
-def _resume(arguments: Arguments, is_leader: bool) -> int:
+def _resume(arguments: Arguments) -> int:
     """Only rank 0 may be able to see the folder, so until then the job is just the command line."""
     overrides = [text for text in arguments.overrides if parse(text).key_or_group != "resume"]
     if arguments.flags or any(text.startswith(("hydra", "experiment")) for text in overrides):
@@ -143,7 +114,7 @@ def _resume(arguments: Arguments, is_leader: bool) -> int:
     config["resume_with"] = [text for text in overrides if text not in own]  # For ranks to compare.
     folder = str(Path(arguments.value("resume") or "").absolute())
     job = Job("train", config, folder, arguments.command, host_keys=[keys[text] for text in own])
-    return _run(job, lambda job: _stored_run(job, overrides), is_leader)
+    return _run(job, lambda job: _stored_run(job, overrides))
 
 
 def _stored_run(job: Job, overrides: list[str]) -> Job:
@@ -160,32 +131,35 @@ def _stored_run(job: Job, overrides: list[str]) -> Job:
     if (path / "sweep.json").exists():
         raise UserError(f"{path} is a sweep. Repeat its command with hydra.sweep.dir={path} to continue it.")
     stored = RunFolder(path).read_config()
-    refuse_if_from_code(stored)
+    if stored.get("from_code"):
+        raise UserError("This run was made by ddp_suite.fit. Continue it from its script, with resume=True.")
     config = with_absolute_paths(apply_overrides(stored, overrides), Path.cwd())
     return resuming.continued_run(replace(job, config=config, folder_path=str(path)))
 
 
-def _run(job: Job, settle: Callable[[Job], Job], is_leader: bool) -> int:
-    if is_leader and settings(Destination, "mlflow", job.config["mlflow"]).enabled:
+def _run(job: Job, settle: Callable[[Job], Job]) -> int:
+    if is_leader() and settings(Destination, "mlflow", job.config["mlflow"]).enabled:
         background.start()
-    import_for_good("ddp_suite.jobs.ranks")  # Only now: the sender imports MLflow meanwhile.
-    from ddp_suite.jobs.ranks import run_job
+    with importing_for_good():  # Only now: the sender imports MLflow meanwhile.
+        from ddp_suite.jobs.ranks.starting import run_job
 
     job, ending = run_job(job, settle)
     if job.is_done:
         announce_done(job)
-    elif is_leader and ending.exit_status != UserError.exit_status:
+    elif is_leader() and ending.exit_status != UserError.exit_status:
         finish_tracking([job.folder], settings(Destination, "mlflow", job.config["mlflow"]))
     return ending.exit_status
 
 
-def _sweep(arguments: Arguments, extra: list[str], sweep: Sweep) -> int:
+def _sweep(arguments: Arguments, sweep: Sweep) -> int:
     def task(composed: DictConfig) -> float:
         return sweep.run_job(lambda: job_config(composed))
 
     stop_signal = 0
     try:
-        _call_hydra(arguments, extra, task)
+        run_main(
+            [*arguments.flags, *arguments.overrides, f"hydra.sweep.dir={quote(str(sweep.folder.path))}"], task
+        )
     except SweepStopped as stopped:
         stop_signal = stopped.signal
     except KeyboardInterrupt:

@@ -11,6 +11,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from ddp_suite.errors import UserError
+from ddp_suite.jobs.config.search_path import add_config_folder
 from ddp_suite.runs.config import hide_credentials
 from ddp_suite.tracking.destination import URI_VARIABLE
 
@@ -64,9 +65,11 @@ def tidy(command: str, arguments: list[str]) -> Arguments:
     overrides, flags, remaining = [], [], list(arguments)
     while remaining:
         argument = remaining.pop(0)
-        name, has_value, _ = argument.partition("=")
+        name, has_value, value = argument.partition("=")
         if name in ("--local-rank", "--local_rank"):  # torch.distributed.launch also sets LOCAL_RANK.
             remaining = remaining if has_value else remaining[1:]
+        elif name in ("--config-dir", "-cd"):
+            add_config_folder(value if has_value or not remaining else remaining.pop(0))
         elif name in _PLAIN_FLAGS or name in _FLAGS_WITH_A_VALUE:
             takes_next = (
                 name in _FLAGS_WITH_A_VALUE and not has_value and remaining and "=" not in remaining[0]
@@ -84,7 +87,7 @@ def tidy(command: str, arguments: list[str]) -> Arguments:
 
 def _how_to_write(command: str, name: str) -> str:
     if re.fullmatch("--config-.*|-c[dnp]", name):
-        return "The working folder's conf/ is always read. For a config of your own, use experiment=NAME."
+        return "For a config of your own, use experiment=NAME. --config-dir DIR adds a folder of options."
     if command in ("evaluate", "predict", "export"):
         return "Write settings as key=value, with no spaces, as in checkpoint=RUN_DIR. --help lists them."
     return (
@@ -117,3 +120,16 @@ def _tidy_override(argument: str, is_sweep: bool) -> list[str]:
             raise UserError(f"{argument} has several values. Add --multirun, or write a list as [{value}].")
         return [candidate]
     raise UserError(f"Cannot read {argument!r}. Write key=value, a list as [a,b] and a mapping as {{a:1}}.")
+
+
+def folders_and_settings(arguments: list[str], keys: tuple[str, ...]) -> tuple[list[Path], dict[str, str]]:
+    """A folder's name may hold `=`, so only the known keys are settings."""
+    values = {
+        key: value for key, _, value in (text.partition("=") for text in arguments) if key in keys and value
+    }
+    paths = [Path(text).expanduser() for text in arguments if text.partition("=")[0] not in values]
+    if not paths:
+        raise UserError(
+            f"Name one or more run or sweep folders. Optional: {', '.join(f'{k}=...' for k in keys)}"
+        )
+    return paths, values

@@ -1,11 +1,9 @@
 """From Hydra's composed config, or a stored one with overrides, to one plain, resolved dictionary."""
 
 import copy
-import difflib
-import re
 import secrets
 import time
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,23 +11,17 @@ import hydra
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_suite.errors import UserError, some, suggest
-from ddp_suite.jobs import search_path
-from ddp_suite.jobs.arguments import parse
-from ddp_suite.jobs.search_path import CONF, GROUPS, read_yaml
+from ddp_suite.errors import UserError, suggest
+from ddp_suite.jobs.config import search_path
+from ddp_suite.jobs.config.arguments import parse
+from ddp_suite.jobs.config.hints import unknown_key
+from ddp_suite.jobs.config.search_path import CONF, GROUPS, read_yaml
 from ddp_suite.runs.config import Config, flatten
 from ddp_suite.tracking.destination import settle_uri
 
 _PATHS = (("dataset", "root"), ("loader", "cache_dir"))
 _SECTIONS = (*GROUPS, "callbacks", "trainer", "loader", "mlflow", "sweep")
 _TOP_LEVEL = (*_SECTIONS, "seed", "resume", "weights")
-_OTHER_TOOLS_KEYS = {
-    **dict.fromkeys(("gpus", "devices", "num_gpus", "world_size"), "Did you mean backend.nproc?"),
-    **dict.fromkeys(
-        ("checkpoint", "ckpt_path"), "weights=FILE starts from a file. resume=RUN_DIR continues a run."
-    ),
-    **dict.fromkeys(("num_classes", "in_channels"), "It comes from the data."),
-}
 
 
 def prepare_hydra() -> None:
@@ -38,31 +30,14 @@ def prepare_hydra() -> None:
     OmegaConf.register_new_resolver("launch_token", lambda: token, replace=True)
 
 
-def unknown_key(key: str, config: Config) -> str:
-    section, _, last = key.rpartition(".")
-    known = [name for name in flatten(config) if not re.search("^choices|_target_$", name)]
-    same_end = [name for name in known if name.endswith(f".{last}") and not name.startswith("callbacks")]
-    siblings = [name for name in known if name.startswith(f"{section}.")]
-    if "trainer" in config and last in _OTHER_TOOLS_KEYS:
-        hint = _OTHER_TOOLS_KEYS[last]
-    elif same_end:
-        hint = f"Did you mean {same_end[0]}?"
-    elif siblings:
-        nearest = difflib.get_close_matches(
-            last, [name.removeprefix(f"{section}.") for name in siblings], n=1
-        )
-        hint = f"Did you mean {section}.{nearest[0]}?" if nearest else f"Known: {some(siblings, 25)}."
-        hint += f" If its _target_ takes it, write +{key}=..." * (section in GROUPS)
-    else:
-        tops = [name for name in config if name not in ("choices", "hydra")]
-        hint = suggest(key, tops if not section or not difflib.get_close_matches(key, known) else known)
-    return f"There is no setting {key}. {hint}"
+def initialised_hydra() -> AbstractContextManager[object]:
+    is_running = GlobalHydra.instance().is_initialized()
+    return nullcontext() if is_running else hydra.initialize_config_dir(str(CONF), version_base="1.3")
 
 
 def compose(overrides: list[str]) -> DictConfig:
     """With the `hydra` node."""
-    is_running = GlobalHydra.instance().is_initialized()
-    with nullcontext() if is_running else hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+    with initialised_hydra():
         return hydra.compose("config", overrides, return_hydra_config=True)
 
 
@@ -148,7 +123,9 @@ def apply_overrides(stored: Config, overrides: list[str]) -> Config:
         key = override.key_or_group
         if key in GROUPS and key in config and override.value() != config["choices"][key]:
             fresh = cast(Config, OmegaConf.to_container(compose([f"{key}={override.value()}"])[key]))
-            shared = read_yaml(CONF / "config.yaml").backend if key == "backend" else ()
+            shared = (
+                set(read_yaml(CONF / "config.yaml")[key]) - {"root"} if key in ("backend", "dataset") else ()
+            )
             config[key] = fresh | {name: value for name, value in config[key].items() if name in shared}
             config["choices"][key] = override.value()
         elif key == "callbacks" and key in config:

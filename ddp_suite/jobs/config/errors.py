@@ -11,8 +11,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from ddp_suite.errors import UserError, install_hint, suggest
-from ddp_suite.jobs.composing import compose, unknown_key
-from ddp_suite.jobs.search_path import GROUPS, options
+from ddp_suite.jobs.config.composing import compose
+from ddp_suite.jobs.config.hints import unknown_key
+from ddp_suite.jobs.config.search_path import GROUPS, options
 from ddp_suite.runs.config import Config
 
 

@@ -10,12 +10,12 @@ from ddp_suite.backends.runtime import Runtime
 from ddp_suite.bench import loader, scaling, sync
 from ddp_suite.bench.settings import BenchSettings
 from ddp_suite.errors import UserError
-from ddp_suite.jobs.checking import settings
+from ddp_suite.jobs.building.checking import settings
 from ddp_suite.jobs.job import Job
 from ddp_suite.jobs.logs import log
 from ddp_suite.jobs.outcome import run_name
-from ddp_suite.jobs.setting import describe_setting
-from ddp_suite.jobs.work import Work
+from ddp_suite.jobs.ranks.banner import describe_setting
+from ddp_suite.jobs.ranks.work import Work
 from ddp_suite.launch.signals import StopRequest
 from ddp_suite.reports import bench as report
 from ddp_suite.runs.bench import BenchFolder, Findings

@@ -7,9 +7,9 @@ import torch
 from ddp_suite.data.builder import DataBuilder, DatasetSettings, LoaderSettings
 from ddp_suite.data.sources.digits import digits
 from ddp_suite.errors import UserError
-from ddp_suite.jobs.checking import settings
+from ddp_suite.jobs.building.checking import settings
+from ddp_suite.jobs.building.targets import find_target
 from ddp_suite.jobs.logs import log
-from ddp_suite.jobs.targets import find_target
 from ddp_suite.runs.config import Config
 
 

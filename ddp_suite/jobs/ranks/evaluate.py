@@ -11,20 +11,20 @@ from ddp_suite.backends.runtime import Runtime
 from ddp_suite.data.images import Source
 from ddp_suite.data.splits import cut
 from ddp_suite.errors import UserError, some
-from ddp_suite.jobs.build_data import data_builder
-from ddp_suite.jobs.build_model import load_trained_model
-from ddp_suite.jobs.checking import checked_value
+from ddp_suite.jobs.building.checking import checked_value
+from ddp_suite.jobs.building.data import data_builder
+from ddp_suite.jobs.building.model import trained_model
 from ddp_suite.jobs.job import Job
 from ddp_suite.jobs.logs import log
 from ddp_suite.jobs.outcome import describe_score
-from ddp_suite.jobs.work import Work
+from ddp_suite.jobs.ranks.work import Work
 from ddp_suite.launch.signals import StopRequest
 from ddp_suite.models.trial import try_model
 from ddp_suite.reports.classes import per_class, write_class_report
 from ddp_suite.reports.comparison import format_table
 from ddp_suite.runs.files import write_json
 from ddp_suite.runs.folder import FORMAT_VERSION
-from ddp_suite.training.checkpoint import stored_preprocessing
+from ddp_suite.training.checkpoint import find_checkpoint, load_checkpoint, stored_preprocessing
 from ddp_suite.training.evaluation import Score, score
 
 _MOST_CLASSES_SHOWN = 20
@@ -35,7 +35,8 @@ class EvaluationWork(Work):
         self._job, config = job, job.config
         self._batch_size = checked_value("batch_size", config["batch_size"], PositiveInt)
         wanted = checked_value("split", config["split"], Literal["train", "val", "test"] | None)
-        self._model, checkpoint = load_trained_model(config["checkpoint"], config["trust"])
+        checkpoint = load_checkpoint(find_checkpoint(Path(config["checkpoint"])))
+        self._model = trained_model(config, checkpoint)
         data = data_builder(config, job.started)
         whole = data.read()
         source = data.cut(whole)

@@ -7,28 +7,29 @@ import socket
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 
 from ddp_suite.backends import Backend
 from ddp_suite.data.images import Source
-from ddp_suite.jobs.agreement import agree_on_job, together
-from ddp_suite.jobs.bench_rank import BenchWork
-from ddp_suite.jobs.build_recipe import build_backend, build_recipe
-from ddp_suite.jobs.checking import checked_value
-from ddp_suite.jobs.evaluate import EvaluationWork
-from ddp_suite.jobs.failures import FailureGuard
+from ddp_suite.jobs.building.checking import checked_value
+from ddp_suite.jobs.building.recipe import build_backend, build_recipe
 from ddp_suite.jobs.job import Job
 from ddp_suite.jobs.logs import log, log_to_console, silenced
-from ddp_suite.jobs.train_rank import TrainingWork
-from ddp_suite.jobs.work import Work
+from ddp_suite.jobs.ranks.agreement import agree_on_job, together
+from ddp_suite.jobs.ranks.bench import BenchWork
+from ddp_suite.jobs.ranks.evaluate import EvaluationWork
+from ddp_suite.jobs.ranks.failures import FailureGuard
+from ddp_suite.jobs.ranks.train import TrainingWork
+from ddp_suite.jobs.ranks.work import Work
 from ddp_suite.launch import launched, local
 from ddp_suite.launch.address import check_init_method
 from ddp_suite.launch.local import Ending
 from ddp_suite.launch.meeting import Meeting
 from ddp_suite.launch.placement import Placement, detect
 from ddp_suite.launch.signals import StopRequest
+from ddp_suite.runs.folder import RunFolder
 
 _guard_of = functools.cache(FailureGuard)
 
@@ -82,14 +83,22 @@ def _run_on_own_ranks(job: Job, only_one: bool) -> Ending:
         with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
             json.dump(asdict(job), file)
             file.flush()
-            ending = local.mpiexec_ranks(count, [sys.executable, "-m", "ddp_suite.jobs.mpi_rank", file.name])
+            ending = local.mpiexec_ranks(
+                count, [sys.executable, "-m", "ddp_suite.jobs.ranks.mpi_rank", file.name]
+            )
     else:
         ending = local.fork_ranks(count, rank_main)
     if ending.unreported_cause:
         log.error("%s", ending.unreported_cause)
-    if ending.exit_status and job.kind == "train":
-        status = "interrupted" if ending.exit_status > 128 else "failed"
-        job.folder.close_if_abandoned(status, ending.unreported_cause or "A rank ended without a word.")
+    return _reconciled(ending, job.folder) if job.kind == "train" else ending
+
+
+def _reconciled(ending: Ending, folder: RunFolder) -> Ending:
+    """The parent and the folder each know a part of how the run ended."""
+    if not ending.exit_status:
+        return replace(ending, late_signal=ending.late_signal or folder.read_result()["signal"] or 0)
+    status = "interrupted" if ending.exit_status > 128 else "failed"
+    folder.close_if_abandoned(status, ending.unreported_cause or "A rank ended without a word.")
     return ending
 
 
@@ -116,6 +125,6 @@ def _run_as_launched_rank(job: Job, settle: Callable[[Job], Job], placement: Pla
         try:
             with backend.start(placement, meeting) as runtime:
                 status = guard.work.run(backend, runtime, stop)
-                return job, Ending(status, signal=max(runtime.team.gather(stop.signal)))
+                return job, Ending(status, late_signal=max(runtime.team.gather(stop.signal)))
         except Exception as error:
             guard.fail(error)

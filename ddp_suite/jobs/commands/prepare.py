@@ -3,10 +3,10 @@
 from ddp_suite.data.cache import find_broken
 from ddp_suite.data.images import FileImages
 from ddp_suite.errors import UserError, some
-from ddp_suite.jobs.arguments import tidy
-from ddp_suite.jobs.build_data import data_builder
-from ddp_suite.jobs.build_recipe import build_recipe
-from ddp_suite.jobs.composing import training_config
+from ddp_suite.jobs.building.data import data_builder
+from ddp_suite.jobs.building.recipe import build_recipe
+from ddp_suite.jobs.config.arguments import tidy
+from ddp_suite.jobs.config.composing import training_config
 from ddp_suite.jobs.job import Job
 from ddp_suite.jobs.logs import log
 
@@ -28,8 +28,8 @@ def prepare(typed: list[str]) -> int:
         )
     dataset = build_recipe(Job("train", config, "", arguments.command), 1, source).dataset
     for name, images in dataset.splits.items():
-        is_cached = images is not source.splits()[name]
-        how = "cached" if is_cached else "read from files" if isinstance(images, FileImages) else "in memory"
+        how = "read from files" if isinstance(images, FileImages) else "in memory"
+        how = "cached" if dataset.is_cached(name) else how
         log.info("%s: %s images, %s", name, f"{len(images):,}", how)
     log.info("Ready: %d classes at %d px.", len(dataset.classes), dataset.preprocessing.size)
     return 0

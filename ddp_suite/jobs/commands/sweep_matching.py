@@ -30,7 +30,7 @@ def folder_for(job: Job, sweep: SweepFolder, launch: str) -> RunFolder:
 
 
 def _has_same_data(job: Job, run: RunFolder) -> bool:
-    from ddp_suite.jobs.build_data import data_fingerprint
+    from ddp_suite.jobs.building.data import data_fingerprint
     from ddp_suite.launch.local import in_child
 
     recorded = run.read_result().get("data_fingerprint")

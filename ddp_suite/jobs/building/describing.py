@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import re
-from dataclasses import fields, is_dataclass
+from dataclasses import asdict, fields, is_dataclass
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,14 @@ from torch import nn
 from ddp_suite.runs.config import Config
 
 
-def describe(part: Any) -> Config:
+def config_of(parts: dict[str, Any], sections: dict[str, Any]) -> Config:
+    described = {group: _describe(part) for group, part in parts.items()}
+    choices = {group: section["made_by"] for group, section in described.items()} | {"dataset": "code"}
+    config = described | {name: plain(asdict(section)) for name, section in sections.items()}
+    return config | {"weights": None, "from_code": True, "choices": choices}
+
+
+def _describe(part: Any) -> Config:
     """Its class or function, and as many of its arguments as can be seen. Nothing can be built from it."""
     arguments = {}
     if isinstance(part, partial):

@@ -6,8 +6,8 @@ from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 from ddp_suite.errors import JobError, UserError, some
-from ddp_suite.jobs.failures import Failure
 from ddp_suite.jobs.job import OF_EACH_HOST, Job
+from ddp_suite.jobs.ranks.failures import Failure
 from ddp_suite.launch.meeting import Meeting
 from ddp_suite.runs.config import differences, flatten, is_under
 

@@ -1,0 +1,1 @@
+"""From a config's sections to checked objects."""

@@ -1,0 +1,51 @@
+"""`ddp-suite evaluate`."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from ddp_suite import data
+from ddp_suite.data.builder import DatasetSettings
+from ddp_suite.jobs.building.checking import settings
+from ddp_suite.jobs.commands.trained import REQUIRED, Trained
+from ddp_suite.jobs.config.arguments import tidy
+from ddp_suite.jobs.config.composing import compose, fresh_folder, with_absolute_paths
+from ddp_suite.jobs.config.search_path import options
+from ddp_suite.jobs.job import Job
+from ddp_suite.jobs.ranks.starting import run_job
+from ddp_suite.runs.config import Config
+from ddp_suite.training.settings import TrainerSettings
+
+
+def evaluate(typed: list[str]) -> int:
+    arguments = tidy("evaluate", typed)
+    trained = Trained(arguments)
+    trainer = settings(TrainerSettings, "trainer", trained.stored["trainer"])
+    config = trained.configure(
+        "backend",
+        "loader",
+        dataset=_stored_dataset(trained),
+        split=None,
+        batch_size=trainer.evaluation_batch_size(trainer.batch_size),
+        output=fresh_folder("evaluate"),
+    )
+    folder = str(Path(config["output"]).absolute())
+    job = Job("evaluate", with_absolute_paths(config, Path.cwd()), folder, arguments.command)
+    return run_job(job, lambda job: job)[1].exit_status
+
+
+def _stored_dataset(trained: Trained) -> Config:
+    """The checkpoint says which data and how it was cut, but not where to download from, or to."""
+    sources = [f"ddp_suite.data.{source}" for source in data.__all__ if source.islower()]
+    section, name = trained.section("dataset", sources), trained.stored["choices"]["dataset"]
+    if trained.stored.get("from_code"):  # The data must be named again, and is then cut as it was.
+        return asdict(settings(DatasetSettings, "dataset", trained.stored["dataset"])) | {"root": "data"}
+    if not section:
+        return {}
+    ours = compose([f"dataset={name}"]).dataset if name in options("dataset") else {}
+    kept = {
+        key: value
+        for key, value in section.items()
+        if key != "mirrors" and (key != "root" or Path(value).exists())
+    }
+    mirrors = {"mirrors": list(ours["mirrors"])} if "mirrors" in ours and "mirrors" in section else {}
+    return {"root": "data" if mirrors or name == "digits" else REQUIRED} | kept | mirrors

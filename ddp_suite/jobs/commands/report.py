@@ -1,0 +1,19 @@
+"""`ddp-suite report`."""
+
+from pathlib import Path
+
+from ddp_suite.jobs.config.arguments import folders_and_settings
+from ddp_suite.jobs.logs import log
+from ddp_suite.reports.comparison import Comparison
+from ddp_suite.reports.page import write_report
+from ddp_suite.runs.folder import find_runs
+
+
+def report(arguments: list[str]) -> int:
+    paths, values = folders_and_settings(arguments, ("output",))
+    comparison = Comparison(find_runs(paths))
+    output = Path(values.get("output") or (paths[0] if len(paths) == 1 else "report")).expanduser()
+    page = output if output.suffix == ".html" else output / "report.html"
+    write_report(comparison, page)
+    log.info("%s\n\nReport: %s", comparison.as_text(), page.absolute())
+    return 0
