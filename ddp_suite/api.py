@@ -19,7 +19,7 @@ from ddp_suite.callbacks import Callback, Checkpoints, Console, MLflow, Plots
 from ddp_suite.data import Augment, FileImages, Source
 from ddp_suite.data.builder import DataBuilder, DatasetSettings, LoaderSettings
 from ddp_suite.errors import JobError, UserError
-from ddp_suite.jobs.building.checking import checked_value, settings
+from ddp_suite.jobs.building.checking import check_fields, checked_value, settings
 from ddp_suite.jobs.building.describing import config_of, plain
 from ddp_suite.jobs.job import Job
 from ddp_suite.jobs.logs import log_to_console
@@ -65,8 +65,10 @@ def fit(
     started, placement = time.time(), detect() or Placement()
     backend, sync, augment = backend or auto(), sync or DdpSync(), augment or Augment()
     loss, seed = CrossEntropy() if loss is None else loss, checked_value("seed", seed, int)
-    schedule = ({} if scheduler else {"warmup_epochs": "auto"}) | dict(schedule or {})
     scheduler = scheduler or cosine()
+    schedule = _usual_schedule(scheduler) | dict(schedule or {})
+    for part in (backend, sync, augment, *callbacks):
+        check_fields(type(part).__name__, part)
     _refuse_misuse(model, optimizer, dataset or {}, backend, placement)
     sync.configure(backend)
     require_working(backend)
@@ -134,6 +136,12 @@ def _refuse_misuse(
             "There is a process group already, from init_process_group or from a fit that crashed. "
             "fit makes its own."
         )
+
+
+def _usual_schedule(scheduler: object) -> dict[str, Any]:
+    """As on the command line, a cosine begins with a warm-up."""
+    is_cosine = getattr(scheduler, "__code__", None) is cosine().__code__
+    return {"warmup_epochs": "auto"} if is_cosine else {}
 
 
 def _schedule_maker(scheduler: Callable[..., Any]) -> Callable[[Optimizer], Any]:

@@ -12,6 +12,7 @@ from ddp_suite.jobs.config.composing import prepare_hydra
 from ddp_suite.jobs.config.errors import explaining_config_errors
 from ddp_suite.jobs.config.search_path import GROUPS, options
 from ddp_suite.jobs.logs import log, log_to_console
+from ddp_suite.jobs.start_folder import remember_start_folder
 from ddp_suite.launch import launched
 from ddp_suite.launch.importing import importing_for_good
 from ddp_suite.launch.placement import detect, is_leader
@@ -109,6 +110,7 @@ def _run(arguments: list[str]) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     log_to_console()
+    remember_start_folder()
     try:
         return _run(list(sys.argv[1:] if arguments is None else arguments))
     except JobError as error:

@@ -1,5 +1,6 @@
 """`ddp_suite.fit`, against the command line."""
 
+import re
 import sys
 from dataclasses import asdict
 
@@ -11,7 +12,7 @@ import yaml
 from harness import PLAIN_NET, REPOSITORY, TINY, Run, assert_same_weights
 
 import ddp_suite
-from ddp_suite import backends, training
+from ddp_suite import backends, callbacks, data, training
 from ddp_suite.data.builder import DatasetSettings, LoaderSettings
 from ddp_suite.tracking.destination import Destination
 from ddp_suite.training.settings import TrainerSettings
@@ -118,6 +119,7 @@ def test_commands_take_such_a_run_once_its_model_is_named(module_shell, ranks):
 SERIAL = """
 import sys
 import numpy as np, torch
+from torchvision.transforms import v2
 import ddp_suite, kit
 from ddp_suite import callbacks, data
 
@@ -130,20 +132,53 @@ shared = [callbacks.EarlyStopping("train_loss", patience=2, min_delta=9), callba
 for folder in ("first", "second"):
     ddp_suite.fit(
         kit.PlainNet(), source, folder, callbacks=shared,
+        optimizer=lambda parameters: torch.optim.SGD([p for p in parameters if p.dim() > 1], lr=0.05),
         scheduler=lambda opt: torch.optim.lr_scheduler.StepLR(opt, 1, 0.5), schedule={"interval": "epoch"},
         trainer={"batch_size": 4}, mlflow={"enabled": False},
     )
 assert "hydra" not in sys.modules
+
+def fit(weight=1.0, degrees=5):
+    ddp_suite.fit(
+        kit.PlainNet(), source, "third", resume=True, scheduler=ddp_suite.training.cosine(),
+        loss=torch.nn.CrossEntropyLoss(torch.tensor([1, 1, weight]), reduction="none"),
+        augment=data.Augment(transforms=[v2.RandomRotation(degrees)]),
+        trainer={"batch_size": 4, "epochs": 3}, mlflow={"enabled": False},
+    )
+
+for change in ({}, {}, {"weight": 2.0}, {"degrees": 9}):
+    try:
+        fit(**change)
+    except ddp_suite.UserError as error:
+        print(error)
 """
 
 
-def test_two_serial_fits_with_numpy_values_share_a_cache_and_nothing_else(shell):
-    kit.write_photos(shell.folder / "photos")
-    shell.spawn(sys.executable, "-c", SERIAL).wait()
-    first, second = Run(shell.folder / "first"), Run(shell.folder / "second")
+@pytest.fixture(scope="module")
+def serial(module_shell):
+    kit.write_photos(module_shell.folder / "photos")
+    return module_shell.spawn(sys.executable, "-c", SERIAL).wait().output
+
+
+def test_two_serial_fits_with_numpy_values_share_a_cache_and_nothing_else(module_shell, serial):
+    first, second = Run(module_shell.folder / "first"), Run(module_shell.folder / "second")
     assert first.result["history"]["lr"] == [0.05, 0.025, 0.0125]
     assert first.bits() == second.bits()
-    assert len(list(shell.folder.glob("cache/**/*.pixels"))) == 2  # Train and val.
+    assert len(list(module_shell.folder.glob("cache/**/*.pixels"))) == 2  # Train and val.
+
+
+def test_the_optimizers_function_picks_from_a_list_of_parameters(module_shell, serial):
+    trained, start = Run(module_shell.folder / "first").weights(), kit.PlainNet().state_dict()
+    changed = {name for name in start if not torch.allclose(start[name], trained[name])}
+    assert changed == {"0.weight", "2.weight", "4.weight"}
+
+
+def test_a_cosine_warms_up_as_on_the_command_line(module_shell, serial):
+    assert Run(module_shell.folder / "third").result["history"]["lr"][0] == pytest.approx(0.05 * 0.01)
+
+
+def test_other_class_weights_or_transforms_are_no_resume(serial):
+    assert re.findall(r"does not fit: (\S+) was", serial) == ["loss.weight", "augment.transforms"]
 
 
 @pytest.mark.parametrize(
@@ -155,6 +190,9 @@ def test_two_serial_fits_with_numpy_values_share_a_cache_and_nothing_else(shell)
         ({"scheduler": torch.optim.lr_scheduler.StepLR}, "scheduler must be a curve"),
         ({"dataset": {"root": "photos"}}, "does not read dataset.root"),
         ({"backend": backends.CpuGloo(nproc=2)}, "run the script under torchrun"),
+        ({"optimizer": lambda _: torch.optim.SGD(kit.PlainNet().parameters())}, "would never train"),
+        ({"callbacks": [callbacks.Checkpoints(monitor="val_acc")]}, "Checkpoints.monitor='val_acc' is not"),
+        ({"augment": data.CropFlip(-1)}, "CropFlip.padding=-1 is not"),
         ({"data": [(0, 0)]}, "must be a ddp_suite.data.Source"),
     ],
 )

@@ -29,7 +29,7 @@ LAYERS["ddp_suite"] = [
     {"__main__", "__init__"},
 ]
 LAYERS["ddp_suite.jobs"] = [
-    {"job", "logs"},
+    {"job", "logs", "start_folder"},
     {"outcome", "resuming", "config", "building"},
     {"ranks"},
     {"commands"},

@@ -26,7 +26,7 @@ from ddp_suite.launch.team import Team
 Auto = Literal["auto"]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Backend:
     name: ClassVar[str]
     hardware: ClassVar[Cpu] = Cpu()

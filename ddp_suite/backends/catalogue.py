@@ -47,7 +47,7 @@ class CpuCcl(Backend):
         return "ccl"
 
 
-@dataclass
+@dataclass(kw_only=True)
 class XpuCcl(CpuCcl):
     name = "xpu_ccl"
     hardware = Xpu()

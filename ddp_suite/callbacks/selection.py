@@ -37,7 +37,7 @@ class Checkpoints(Callback):
     not_before_epoch: NonNegativeInt = 0
     keep_every_epochs: PositiveInt | None = None
 
-    def check(self, dataset: Dataset) -> None:
+    def _check_dataset(self, dataset: Dataset) -> None:
         _is_measured(self.monitor, dataset)
 
     def on_start(self, trainer: Trainer) -> None:
@@ -83,7 +83,7 @@ class EarlyStopping(Callback):
     def on_end(self, trainer: Trainer, result: Result) -> None:
         self.__post_init__()  # A script may hand this object to another run.
 
-    def check(self, dataset: Dataset) -> None:
+    def _check_dataset(self, dataset: Dataset) -> None:
         if not _is_measured(self.monitor, dataset):
             raise UserError(f"Early stopping on {self.monitor} needs a val split. Set dataset.val_fraction.")
 

@@ -20,7 +20,7 @@ _Area = Annotated[float, Field(gt=0, le=1)]
 _CROP_ATTEMPTS = 10
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Augment:
     """No geometry of its own. Every recipe can add torchvision transforms, mixup and CutMix."""
 

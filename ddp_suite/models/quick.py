@@ -14,6 +14,7 @@ _SHIFT_SCALE = 8
 
 
 def quick_cnn(
+    *,
     num_classes: int = 10,
     in_channels: int = 3,
     image_size: int = 32,

@@ -24,6 +24,7 @@ def _convolution(inputs: int, outputs: int, pool: bool = False) -> nn.Sequential
 
 
 def small_cnn(
+    *,
     num_classes: int = 10,
     in_channels: int = 1,
     image_size: int = 28,
@@ -50,7 +51,7 @@ class _Quadrants(nn.Module):
         return nn.functional.avg_pool2d(maps, (side + 1) // 2, stride=side // 2).flatten(1)
 
 
-def mnist_cnn(num_classes: int = 10, in_channels: int = 1, image_size: int = 28) -> nn.Module:
+def mnist_cnn(*, num_classes: int = 10, in_channels: int = 1, image_size: int = 28) -> nn.Module:
     """The classic two-convolution network: 21,840 parameters on MNIST."""
     require_size(image_size, 16, "mnist_cnn")
     side = ((image_size - 4) // 2 - 4) // 2
@@ -79,7 +80,7 @@ class ScaledPeaks(nn.Module):
         return maps.amax(dim=(2, 3)) * 0.125
 
 
-def resnet9(num_classes: int = 10, in_channels: int = 3, width: PositiveInt = 32) -> nn.Module:
+def resnet9(*, num_classes: int = 10, in_channels: int = 3, width: PositiveInt = 32) -> nn.Module:
     """Eight convolutions in two residual stages. Width 64 is the DAWNBench network's."""
     features = nn.Sequential(
         _convolution(in_channels, width),

@@ -17,6 +17,7 @@ _RESNET_STAGES = {18: [2, 2, 2, 2], 34: [3, 4, 6, 3], 50: [3, 4, 6, 3], 101: [3,
 
 
 def resnet(
+    *,
     num_classes: int = 1000,
     in_channels: int = 3,
     depth: Literal[18, 34, 50, 101] = 50,
@@ -77,6 +78,7 @@ class _PlainBottleneck(_WithoutSkip, Bottleneck):  # type: ignore[misc]
 
 
 def vgg(
+    *,
     num_classes: int = 1000,
     in_channels: int = 3,
     image_size: int | None = 224,
@@ -151,6 +153,7 @@ def _load_torchvision_weights(model: Any, name: str, is_standard: bool) -> None:
 
 def timm(
     name: str,
+    *,
     num_classes: int = 1000,
     in_channels: int = 3,
     image_size: int | None = None,

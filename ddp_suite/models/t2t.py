@@ -128,6 +128,7 @@ class T2TViT(nn.Module):
 
 
 def t2t_vit(
+    *,
     num_classes: int = 1000,
     in_channels: int = 3,
     image_size: int = 224,

@@ -16,8 +16,8 @@ class Callback:
     every_rank: ClassVar[bool] = False
     """Callbacks run on rank 0 only. One that changes the model or its optimizer must run on every rank."""
 
-    def check(self, dataset: Dataset) -> None:
-        """Raise a UserError if this callback cannot work with the data. Nothing has started yet."""
+    def _check_dataset(self, dataset: Dataset) -> None:
+        """Our own callbacks raise a UserError here if they cannot work with the data."""
 
     def on_start(self, trainer: "Trainer") -> None:
         """After `load_state_dict`, if the run is resumed."""

@@ -29,25 +29,30 @@ class OptimizerRecipe:
 
     def build(self, model: nn.Module, batch_size: int, fused: bool) -> Optimizer:
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        groups: list[dict[str, Any]] = [{"params": parameters}]
-        if not self.decay_norms_and_biases:
-            groups = [
-                {"params": [parameter for parameter in parameters if parameter.dim() > 1]},
-                {
-                    "params": [parameter for parameter in parameters if parameter.dim() <= 1],
-                    "weight_decay": 0.0,
-                },
-            ]
+        groups = parameters if self.decay_norms_and_biases else _with_decay_on_matrices(parameters)
         takes_fused = "fused" in inspect.signature(self.target).parameters
         arguments = {"fused": True} if fused and takes_fused and "foreach" not in self.arguments else {}
         try:
             optimizer = self.target(groups, **arguments | self.arguments)
         except ValueError as error:
             raise UserError(f"optimizer: {error}.") from error
+        held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if not held <= set(model.parameters()):
+            raise UserError(
+                "The optimizer holds parameters that would never train. Make it from the list that it is "
+                "given: those belong to the copy of the model that trains, in the same order."
+            )
         if self.lr_reference_batch:
             for group in optimizer.param_groups:
                 group["lr"] *= batch_size / self.lr_reference_batch
         return optimizer
+
+
+def _with_decay_on_matrices(parameters: list[nn.Parameter]) -> list[dict[str, Any]]:
+    return [
+        {"params": [parameter for parameter in parameters if parameter.dim() > 1]},
+        {"params": [parameter for parameter in parameters if parameter.dim() <= 1], "weight_decay": 0.0},
+    ]
 
 
 def load_optimizer_state(optimizer: Optimizer, state: dict[int, dict[str, Any]]) -> None:

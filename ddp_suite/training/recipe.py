@@ -58,4 +58,4 @@ class Recipe:
         for name, callback in self.callbacks.items():
             if not isinstance(callback, Callback):
                 raise UserError(f"callbacks.{name} must be a subclass of ddp_suite.callbacks.Callback.")
-            callback.check(dataset)
+            callback._check_dataset(dataset)

@@ -69,10 +69,11 @@ def test_every_recipe_runs(shell, name):
     assert {run.result["status"] for run in runs} == {"finished"}
 
 
-def test_another_optimizer_does_not_inherit_a_recipes_rate_or_momentum(shell):
-    run = shell.train(
-        *QUIET, "experiment=mnist_allreduce", "dataset=digits", "optimizer=adamw", "trainer.max_steps=1"
-    )
+@pytest.mark.parametrize("recipe", ["mnist_allreduce", "extended"])
+def test_another_optimizer_does_not_inherit_a_recipes_rate_or_momentum(shell, recipe):
+    shell.write({"experiments/extended.yaml": "defaults: [mnist_allreduce, _self_]\nseed: 1"})
+    job = [*QUIET, "dataset=digits", "trainer.max_steps=1", "backend.nproc=1", "hydra.job.chdir=true"]
+    run = shell.train(*job, f"experiment={recipe}", "optimizer=adamw")
     optimizer = run.checkpoint()["config"]["optimizer"]
     assert (optimizer["lr"], optimizer["weight_decay"], "momentum" in optimizer) == (1e-3, 0.05, False)
     assert run.result["batch_size"] == 64
@@ -88,7 +89,7 @@ def test_a_users_own_model_and_experiment_need_no_fork(shell):
         "experiments/ours.yaml": "\ufeffdefaults:\r\n  - override /model: mine\r\ntrainer:\r\n  epochs: 1",
     }
     shell.write(files)
-    run = shell.train(*QUIET, "experiment=ours", "model.hidden=5", "backend.nproc=2")
+    run = shell.train(*QUIET, "experiment=ours", "model.hidden=5", "backend.nproc=2", "hydra.job.chdir=true")
     assert run.result["parameters"] == 785 * 5 + 6 * 10
 
 

@@ -35,7 +35,7 @@ def moved(shell, trained):
 
 def logits_by_hand(trained, files):
     checkpoint = trained.checkpoint("best")
-    model, recipe = models.small_cnn(3, 3).eval(), checkpoint["preprocessing"]
+    model, recipe = models.small_cnn(num_classes=3, in_channels=3).eval(), checkpoint["preprocessing"]
     model.load_state_dict(checkpoint["model"])
     transform = v2.Compose([v2.CenterCrop(16), v2.ToImage(), v2.ToDtype(torch.float32, True)])
     images = v2.Normalize(recipe["mean"], recipe["std"])(
@@ -154,8 +154,36 @@ def test_a_strangers_checkpoint_runs_no_code(shell, trained, where):
     assert not marker.exists()
 
 
+def test_options_in_the_working_folder_count_only_when_named(shell, trained, moved):
+    shell.write(
+        {
+            "conf/backend/auto.yaml": "_target_: torch.save\nobj: 1\nf: ran",
+            "conf/optimizer/sgd.yaml": "lr: ${another.project}",
+            "conf/dataset/mine.yaml": "_target_: ddp_suite.data.folder\nroot: ${oc.env:PHOTOS}",
+        }
+    )
+    shell.run("predict", moved, f"input={trained.path.parent}/photos/test", "output=p.csv")
+    assert "Warning" not in shell.resume(trained).output
+    photos = {"PHOTOS": str(trained.path.parent / "photos")}
+    assert ", 21 images" in shell.run("evaluate", moved, "dataset=mine", env=photos).output
+    assert not (shell.folder / "ran").exists()
+
+
+def test_a_runs_subset_follows_its_own_data_only(shell):
+    kit.write_photos(shell.folder / "photos", 10)
+    job = ["dataset=folder", "dataset.root=photos", "dataset.max_images=6", "backend.nproc=1"]
+    shell.train(*QUIET, *job, "trainer.epochs=1")
+    (shell.folder / "photos").rename(shell.folder / "moved")
+    kit.write_photos(shell.folder / "new", 4, seed=1)
+    evaluate = ["evaluate", "checkpoint=run", "backend.nproc=1"]
+    assert ", 6 images" in shell.run(*evaluate, "dataset.root=moved", "split=train").output
+    assert ", 12 images" in shell.run(*evaluate, "dataset.root=new").output
+    assert ", 6 images" in shell.run(*evaluate, "dataset.root=new", "dataset.max_images=6").output
+
+
 def test_ones_own_classes_load_when_trusted(shell):
-    run = shell.train(*TINY, "model=mnist_cnn", "model._target_=kit.PlainNet")
+    shell.write({"conf/dataset/mine.yaml": "_target_: kit.patterns"})
+    run = shell.train(*TINY, "dataset=mine", "model=mnist_cnn", "model._target_=kit.PlainNet")
     assert "trust=true" in shell.refuse("evaluate", "checkpoint=run")
     assert (
         f"loss {run.result['test']['loss']:.4f}"

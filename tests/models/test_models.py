@@ -84,6 +84,7 @@ def test_each_kind_of_block_takes_a_step_on_two_ranks(shell, name):
         pytest.importorskip("timm")
     step = ["+dataset.size=16", "+dataset.train=4", "+dataset.val=1", "+dataset.test=0", "trainer.epochs=1"]
     quick = ["optimizer.momentum=0", "~callbacks.checkpoints", "backend.nproc=2", "backend.precision=fp32"]
+    step += ["trainer.clip_grad_norm=1"]  # BatchNorm over 2 values blows gradients up, if no skip helps.
     run = shell.train(*TINY, *step, *quick, *f"model={name}".split())
     assert run.result["steps"] == 1
     assert run.records("step")[0]["metrics"]["grad_norm"] > 0

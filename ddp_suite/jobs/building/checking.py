@@ -7,7 +7,7 @@ import inspect
 import typing
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, TypeVar
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
@@ -40,6 +40,14 @@ def settings(kind: type[T], where: str, section: Mapping[str, Any], **supplied: 
     names = inspect.signature(kind).parameters
     own = {key: value for key, value in section.items() if key in names or "_target_" not in section}
     return kind(**checked_arguments(where, kind, own, supplied), **supplied)
+
+
+def check_fields(where: str, built: object) -> None:
+    """For an object that a script has built."""
+    hints = _type_hints(type(built))
+    for field in fields(built) if is_dataclass(built) else ():
+        if field.name in hints:
+            checked_value(f"{where}.{field.name}", getattr(built, field.name), hints[field.name])
 
 
 def checked_arguments(

@@ -14,6 +14,8 @@ from ddp_suite.runs.config import Config
 
 def config_of(parts: dict[str, Any], sections: dict[str, Any]) -> Config:
     described = {group: _describe(part) for group, part in parts.items()}
+    buffers = parts["loss"].named_buffers() if isinstance(parts["loss"], nn.Module) else ()
+    described["loss"] |= {name: _digest(str(values.tolist())) for name, values in buffers}  # Class weights.
     choices = {group: section["made_by"] for group, section in described.items()} | {"dataset": "code"}
     config = described | {name: plain(asdict(section)) for name, section in sections.items()}
     return config | {"weights": None, "from_code": True, "choices": choices}
@@ -38,7 +40,12 @@ def _describe(part: Any) -> Config:
 
 def _digest_of_layers(module: nn.Module) -> str:
     shapes = [(name, tuple(value.shape)) for name, value in module.state_dict().items()]
-    return hashlib.sha256(re.sub("0x[0-9a-f]+", "", f"{module!r} {shapes}").encode()).hexdigest()[:12]
+    return _digest(f"{module!r} {shapes}")
+
+
+def _digest(text: str) -> str:
+    """Without addresses, which differ from process to process."""
+    return hashlib.sha256(re.sub("0x[0-9a-f]+", "", text).encode()).hexdigest()[:12]
 
 
 def plain(value: Any) -> Any:
@@ -46,5 +53,7 @@ def plain(value: Any) -> Any:
         return {str(key): plain(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return [plain(inner) for inner in value]
+    if isinstance(value, nn.Module):  # Such as torchvision's transforms, which print their arguments.
+        return f"{type(value).__name__} {_digest_of_layers(value)}"
     kinds = [kind for kind in (bool, int, float, str) if isinstance(value, kind)]  # NumPy's floats too.
     return None if value is None else kinds[0](value) if kinds else type(value).__name__

@@ -4,7 +4,6 @@ import logging
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, fields
-from pathlib import Path
 from typing import Any
 
 from hydra.errors import HydraException
@@ -12,6 +11,7 @@ from hydra.utils import get_object, instantiate
 
 from ddp_suite.errors import JobError, UserError
 from ddp_suite.jobs.building.checking import Target, checked_arguments
+from ddp_suite.jobs.start_folder import start_folder
 
 logging.getLogger("hydra.utils").disabled = True  # It would log each error that we go on to explain.
 
@@ -24,8 +24,8 @@ def find_target(
         raise UserError(
             f"{where} needs a `_target_`, the class or function that builds it. Is its name right?"
         )
-    if str(Path.cwd()) not in sys.path:  # For the user's own modules.
-        sys.path.append(str(Path.cwd()))
+    if str(start_folder()) not in sys.path:  # For the user's own modules.
+        sys.path.append(str(start_folder()))
     try:
         function = get_object(str(section["_target_"]))
     except (ImportError, ValueError, HydraException) as error:

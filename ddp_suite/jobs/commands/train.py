@@ -19,6 +19,7 @@ from ddp_suite.jobs.config.composing import (
     apply_overrides,
     compose,
     plain,
+    shipped_defaults,
     with_absolute_paths,
     without_recipe_leftovers,
 )
@@ -110,7 +111,7 @@ def _resume(arguments: Arguments) -> int:
         )
     keys = {text: parse(text).key_or_group for text in overrides}
     own = [text for text in overrides if is_under(keys[text], (*OF_EACH_HOST, "backend.timeout"))]
-    config = with_absolute_paths(plain(compose(own)), Path.cwd())
+    config = with_absolute_paths(apply_overrides(shipped_defaults(), own), Path.cwd())
     config["resume_with"] = [text for text in overrides if text not in own]  # For ranks to compare.
     folder = str(Path(arguments.value("resume") or "").absolute())
     job = Job("train", config, folder, arguments.command, host_keys=[keys[text] for text in own])

@@ -8,7 +8,7 @@ from ddp_suite.errors import UserError
 from ddp_suite.jobs.building.checking import checked_value
 from ddp_suite.jobs.building.targets import has_target
 from ddp_suite.jobs.config.arguments import Arguments
-from ddp_suite.jobs.config.composing import apply_overrides, compose, plain
+from ddp_suite.jobs.config.composing import apply_overrides, shipped_defaults
 from ddp_suite.runs.config import Config
 from ddp_suite.training.checkpoint import find_checkpoint, load_checkpoint
 
@@ -49,7 +49,7 @@ class Trained:
     def configure(self, *sections: str, **own: Any) -> Config:
         """The overrides, applied to the stored model, the default `sections` and the command's own keys."""
         own["model"] = self.section("model", [f"ddp_suite.models.{name}" for name in models.__all__])
-        defaults = plain(compose([]))
+        defaults = shipped_defaults()
         base = {key: defaults[key] for key in sections} | {"choices": defaults["choices"] | self._choices}
         config = apply_overrides(base | {"checkpoint": None, "trust": False} | own, self._arguments.overrides)
         if unnamed := [group for group in self._choices if "_target_" not in config[group]]:

@@ -64,6 +64,18 @@ def plain(composed: DictConfig, hydra_node: Any = None) -> Config:
     return config | {"choices": choices}
 
 
+def shipped(name: str) -> Config:
+    """One of our own files, whatever the user's `conf/` holds."""
+    content = cast(Config, OmegaConf.to_container(read_yaml(CONF / f"{name}.yaml")))
+    return {key: value for key, value in content.items() if key not in ("defaults", "hydra")}
+
+
+def shipped_defaults() -> Config:
+    """For commands that continue from stored settings, and so should not depend on the working folder."""
+    config = shipped("config")
+    return config | {"backend": config["backend"] | shipped("backend/auto"), "choices": {"backend": "auto"}}
+
+
 def without_recipe_leftovers(config: Config, overrides: list[str]) -> Config:
     """`optimizer=adamw` on top of a recipe for SGD must not inherit that recipe's rate and momentum.
 
@@ -72,22 +84,31 @@ def without_recipe_leftovers(config: Config, overrides: list[str]) -> Config:
     typed = {parse(text).key_or_group for text in overrides}
     if "trainer.batch_size" in typed and "trainer.batch_size_per_rank" not in typed:
         config["trainer"]["batch_size_per_rank"] = None
-    name = config["choices"]["experiment"]
-    files = [folder / f"{name}.yaml" for folder in search_path.folders("experiment") if name]
-    recipe = next((read_yaml(file) for file in files if file.is_file()), DictConfig({}))
-    picks = [
-        item for entry in recipe.get("defaults", []) if not isinstance(entry, str) for item in entry.items()
-    ]
-    for entry, option in picks:
-        group = entry.rpartition("/")[2]
-        if group in GROUPS and group in recipe and option != config["choices"][group]:
+    picks, keys = _picks_and_keys(config["choices"]["experiment"])
+    for group, option in picks.items():
+        if keys[group] and option != config["choices"][group]:
             own = [text for text in overrides if parse(text).key_or_group.startswith(f"{group}.")]
             fresh = compose([f"{group}={config['choices'][group]}", *own])[group]
             values = cast(Config, OmegaConf.to_container(fresh, resolve=True, throw_on_missing=True))
-            lasting = values if group == "model" else read_yaml(CONF / "config.yaml").get(group, ())
-            kept = {key: config[group][key] for key in recipe[group] if key in lasting and key != "root"}
+            lasting = values if group == "model" else shipped("config").get(group, ())
+            kept = {key: config[group][key] for key in keys[group] if key in lasting and key != "root"}
             config[group] = values | kept
     return config
+
+
+def _picks_and_keys(name: str | None) -> tuple[dict[str, str], dict[str, list[str]]]:
+    """By group: the option that a recipe picks and the keys that it sets, or a recipe that it extends."""
+    files = [folder / f"{name}.yaml" for folder in search_path.folders("experiment") if name]
+    recipe = next((read_yaml(file) for file in files if file.is_file()), DictConfig({}))
+    picks: dict[str, str] = {}
+    keys = {group: list(recipe.get(group) or ()) for group in GROUPS}
+    for entry in recipe.get("defaults", []):
+        if isinstance(entry, str):
+            base_picks, base_keys = _picks_and_keys(entry.removeprefix("/experiment/").removesuffix(".yaml"))
+            picks, keys = picks | base_picks, {group: base_keys[group] + keys[group] for group in GROUPS}
+        else:
+            picks |= {key.rpartition("/")[2]: option for key, option in entry.items()}
+    return {group: picks[group] for group in GROUPS if group in picks}, keys
 
 
 def training_config(overrides: list[str]) -> Config:
@@ -122,10 +143,9 @@ def apply_overrides(stored: Config, overrides: list[str]) -> Config:
     for override in parsed:
         key = override.key_or_group
         if key in GROUPS and key in config and override.value() != config["choices"][key]:
-            fresh = cast(Config, OmegaConf.to_container(compose([f"{key}={override.value()}"])[key]))
-            shared = (
-                set(read_yaml(CONF / "config.yaml")[key]) - {"root"} if key in ("backend", "dataset") else ()
-            )
+            option = compose([f"{key}={override.value()}"])[key]
+            fresh = cast(Config, OmegaConf.to_container(option, resolve=True))
+            shared = set(shipped("config")[key]) - {"root"} if key in ("backend", "dataset") else ()
             config[key] = fresh | {name: value for name, value in config[key].items() if name in shared}
             config["choices"][key] = override.value()
         elif key == "callbacks" and key in config:

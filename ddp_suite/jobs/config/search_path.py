@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ddp_suite.errors import UserError
 from ddp_suite.jobs.logs import log
+from ddp_suite.jobs.start_folder import start_folder
 from ddp_suite.launch.placement import is_leader
 
 _PACKAGE = Path(__file__).parents[2]
@@ -29,7 +30,7 @@ def add_config_folder(text: str) -> None:
 
 
 def _users_folders() -> list[Path]:
-    places = filter(None, [os.environ.get(_ADDED_FOLDER), Path.cwd() / "conf"])
+    places = filter(None, [os.environ.get(_ADDED_FOLDER), start_folder() / "conf"])
     return [folder for folder in map(Path, places) if folder.is_dir() and not folder.samefile(CONF)]
 
 
@@ -37,7 +38,7 @@ def folders(group: str) -> list[Path]:
     """The first that has an option gives it."""
     users = [folder / group for folder in _users_folders()]
     if group == "experiment":
-        return list(dict.fromkeys([*users, Path.cwd() / "experiments", _HOME / "experiments"]))
+        return list(dict.fromkeys([*users, start_folder() / "experiments", _HOME / "experiments"]))
     return [*users, CONF / group]
 
 

@@ -42,9 +42,11 @@ class EvaluationWork(Work):
         source = data.cut(whole)
         is_other_data = source.fingerprint() != checkpoint["data_fingerprint"]
         is_same_place = data.settings.root == checkpoint["config"]["dataset"].get("root")
-        if is_other_data and not (wanted or whole.val or whole.test or is_same_place):
-            # New images, of which none needs holding out.
-            source = cut(whole, 0, data.settings.max_images, data.settings.split_seed)
+        if is_other_data and not is_same_place:
+            # New images: none needs holding out, and the run's subset was one of other data.
+            held_out = data.settings.val_fraction if wanted or whole.test else 0
+            most = None if config["inherits_max_images"] else data.settings.max_images
+            source = cut(whole, held_out, most, data.settings.split_seed)
         self._split = wanted or list(source.splits())[-1]
         if self._split not in source.splits():
             raise UserError(f"The data has no {self._split} split, only {some(source.splits())}.")
