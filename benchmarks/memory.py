@@ -53,11 +53,8 @@ def listing() -> None:
             made, start = count, time.perf_counter()
             python("-m", "ddp_suite", "train", *job, folder=folder)
             seconds[count] = time.perf_counter() - start
-    fixed, small, large = seconds.values()
     listed = ", ".join(f"{taken:.1f} s for {count:,} files" for count, taken in seconds.items())
-    print(
-        f"Listing and one step: {listed}; beyond the first, {(large - fixed) / (small - fixed):.1f}x for 10x"
-    )
+    print(f"Listing and one step: {listed}")
 
 
 def report_all(data: Path) -> None:
