@@ -41,7 +41,10 @@ def test_products_through_onednn_give_the_same_too(monkeypatch, kernel, stride, 
 
 def test_a_whole_tuned_resnet_gives_the_plain_ones_outputs_and_gradients():
     torch.manual_seed(0)
-    plain, images = models.resnet(10, zero_init_residual=False).double(), torch.randn(4, 3, 32, 32).double()
+    plain, images = (
+        models.resnet(num_classes=10, zero_init_residual=False).double(),
+        torch.randn(4, 3, 32, 32).double(),
+    )
     runtime = Runtime(channels_last=True, matmul_convolutions=True)
     tuned, results = runtime.place(copy.deepcopy(plain)), []
     for model, logits in ((plain, plain(images)), (tuned, runtime.logits(tuned, images))):

@@ -63,7 +63,8 @@ def test_resumes_to_the_same_bits_and_the_checkpoint_loads_with_torch_alone(shel
     code = (
         "import sys; sys.modules['intel_extension_for_pytorch'] = None\n"
         "import torch; from ddp_suite.models import small_cnn\n"
-        "weights = torch.load('run/checkpoints/last.pt')['model']; small_cnn(3, 3).load_state_dict(weights)\n"
+        "weights = torch.load('run/checkpoints/last.pt')['model']\n"
+        "small_cnn(num_classes=3, in_channels=3).load_state_dict(weights)\n"
         "print({(str(value.dtype), value.device.type) for value in weights.values() if value.dim()})"
     )
     assert "{('torch.float32', 'cpu')}" in shell.spawn(sys.executable, "-c", code).wait().output

@@ -108,7 +108,9 @@ def test_resize_flip_mirrors_about_half():
     assert 160 < mirrored.sum() < 240
 
 
-@pytest.mark.parametrize("augment", [CropFlip(), ResizedCrop(), ResizeFlip(), Augment([v2.RandAugment()])])
+@pytest.mark.parametrize(
+    "augment", [CropFlip(), ResizedCrop(), ResizeFlip(), Augment(transforms=[v2.RandAugment()])]
+)
 def test_a_sample_does_not_depend_on_its_company_and_leaves_the_data_and_torchs_generator_alone(augment):
     pictures, part = noise(16, SIZE, SIZE), np.array([9, 2, 5])
     original, state = pictures.clone(), torch.get_rng_state()
@@ -122,7 +124,7 @@ def test_a_sample_does_not_depend_on_its_company_and_leaves_the_data_and_torchs_
 
 def test_a_transform_that_changes_the_type_is_explained():
     with pytest.raises(UserError, match="uint8"):
-        Augment([v2.ToDtype(torch.float32)])(noise(2, SIZE, SIZE), draws(2), PLAIN)
+        Augment(transforms=[v2.ToDtype(torch.float32)])(noise(2, SIZE, SIZE), draws(2), PLAIN)
 
 
 @pytest.mark.parametrize(

@@ -208,7 +208,7 @@ def test_long_values_many_keys_odd_names_system_metrics_and_a_logged_model(shell
     assert tracked.data.params["mlflow.tags.long"] == "x" * 5000
     assert 0 < tracked.data.metrics["system/system_memory_usage_percentage"] < 100
     model, images = (
-        models.small_cnn(2, 3).eval(),
+        models.small_cnn(num_classes=2, in_channels=3).eval(),
         np.random.RandomState(0).randn(5, 3, 16, 16).astype(np.float32),
     )
     model.load_state_dict(run.weights("best"))

@@ -94,7 +94,7 @@ def test_a_rank_that_is_idle_from_the_start_joins_loss_scaling(shell):
 
 
 def score_by_hand(weights, count, seed, classes=3, shift=0):
-    model = models.small_cnn(classes, 3).eval()
+    model = models.small_cnn(num_classes=classes, in_channels=3).eval()
     model.load_state_dict(weights)
     pixels, labels = kit.pattern_images(count, seed, classes)
     logits, labels = model(kit.normalised(pixels)).detach(), torch.as_tensor((labels + shift) % classes)
