@@ -30,12 +30,13 @@ class BackgroundSender:
         self.crash: str | None = None
         """Why the process ended by itself, known after `finish`."""
 
-    def start(self) -> None:
+    def start(self, destination: Destination) -> None:
         """Starting early lets MLflow's import overlap torch's."""
         if self._process is None:
+            options = ["--sqlite"] if destination.database_file else []
             self._owner, self._errors = os.getpid(), tempfile.TemporaryFile()  # noqa: SIM115
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "ddp_suite.tracking.follower"],
+                [sys.executable, "-m", "ddp_suite.tracking.follower", *options],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=self._errors,
@@ -47,7 +48,7 @@ class BackgroundSender:
         """Have a run or sweep folder sent now, and from then on until it has ended."""
         if not destination.enabled:
             return
-        self.start()
+        self.start(destination)
         assert self._process and self._process.stdin
         request = {
             "folder": str(folder),

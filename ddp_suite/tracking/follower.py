@@ -48,7 +48,10 @@ def _read_requests(requests: "queue.Queue[Request | None]") -> None:
 def _follow(requests: "queue.Queue[Request | None]") -> None:
     with importing_mlflow():
         from ddp_suite.tracking import sender
-        from ddp_suite.tracking.store import Store
+        from ddp_suite.tracking.store import Store, warm_up_sqlite
+
+        if "--sqlite" in sys.argv and requests.empty():
+            warm_up_sqlite()
 
     waiting: dict[Path, Destination] = {}
     senders: dict[Path, Sender] = {}

@@ -148,6 +148,12 @@ class Store:
             )
 
 
+def warm_up_sqlite() -> None:
+    """Loads MLflow's SQL layer on a database in memory, so that a job that is refused leaves no file."""
+    with suppress(Exception):  # Opening the real store will say what is wrong.
+        MlflowClient("sqlite:///:memory:").search_experiments()
+
+
 def as_key(name: str) -> str:
     return re.sub(r"[^\w.\- ]|^\.|\.$", "_", name)[:250]
 

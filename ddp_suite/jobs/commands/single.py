@@ -44,8 +44,8 @@ def read_job(composed: DictConfig, command: str) -> Job:
 
 def train_job(job: Job, process: Process) -> tuple[Job, Ending]:
     is_leader = process.placement.is_leader
-    if is_leader and settings(Destination, "mlflow", job.config["mlflow"]).enabled:
-        process.sender.start()
+    if is_leader and (destination := settings(Destination, "mlflow", job.config["mlflow"])).enabled:
+        process.sender.start(destination)
     if is_leader and "torch" not in sys.modules:
         log.info("Starting: loading torch, and then the data.")
     with importing_for_good():  # Only now: the sender imports MLflow meanwhile.
