@@ -22,15 +22,21 @@ def pytest_collection():
 
 def pytest_collection_modifyitems(items):
     """Slow files first, so that no worker is left alone with one at the end."""
-    slow = ["test_launchers", "test_mlflow", "test_models", "test_sweeps", "test_experiments", "test_faults"]
     slow = [
         "test_devices",
         "test_simulated_gpu",
+        "test_resume",
+        "test_maths",
         "test_two_hosts",
         "test_hangs",
         "test_restarts",
         "test_platforms",
-        *slow,
+        "test_launchers",
+        "test_mlflow",
+        "test_models",
+        "test_sweeps",
+        "test_experiments",
+        "test_faults",
     ]
     items.sort(key=lambda item: [*slow, item.path.stem].index(item.path.stem))
 

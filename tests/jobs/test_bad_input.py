@@ -8,6 +8,7 @@ from harness import QUIET, REPOSITORY, TINY
 from ddp_suite import UserError, data, models
 from ddp_suite.runs.config import GROUPS
 
+pytestmark = pytest.mark.slow
 MISTAKES = {
     "model=resnet5O": "Did you mean resnet50?",
     "modle=resnet50": "Did you mean model?",

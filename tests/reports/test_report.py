@@ -6,6 +6,7 @@ import pytest
 from harness import PLAIN_NET, TINY
 from sklearn.metrics import f1_score
 
+pytestmark = pytest.mark.slow
 NAME = "<img src=x onerror=document.title='ran'> $a_$"
 
 
