@@ -16,7 +16,8 @@ from ddp_suite.jobs.config.errors import explaining_config_errors
 from ddp_suite.jobs.config.search_path import options
 from ddp_suite.jobs.process import Process
 from ddp_suite.launch.importing import importing_for_good
-from ddp_suite.runs.config import GROUPS, hide_credentials
+from ddp_suite.runs.config import GROUPS
+from ddp_suite.runs.credentials import hide_credentials
 from ddp_suite.runs.environment import installed_version
 from ddp_suite.runs.logs import log, log_to_console
 
@@ -36,19 +37,19 @@ _COMMANDS = {
     ),
     "prepare": _Command("[OVERRIDES]", "download data and weights, check the files, build the cache"),
     "evaluate": _Command(
-        f"{_TRAINED} [split=train|val|test] [output=DIR] [batch_size=N] [trust=true] "
+        f"{_TRAINED} [split=train|val|test] [output=DIR] [batch_size=N] [overwrite=true] [trust=true] "
         "[model...=] [task...=] [dataset...=] [backend...=] [loader...=]",
         "score a checkpoint, class by class",
         starts_ranks=True,
     ),
     "predict": _Command(
         f"{_TRAINED} input=FILE_OR_DIR output=FILE.csv [runners_up=2] [batch_size=64] "
-        "[skip_broken=true] [trust=true] [model...=] [backend...=]",
+        "[skip_broken=true] [overwrite=true] [trust=true] [model...=] [backend...=]",
         "label images",
         on_every_rank=False,
     ),
     "export": _Command(
-        f"{_TRAINED} output=FILE.onnx|FILE.safetensors [trust=true] [model...=]",
+        f"{_TRAINED} output=FILE.onnx|FILE.safetensors [overwrite=true] [trust=true] [model...=]",
         "write a model that runs without this package",
         on_every_rank=False,
     ),
@@ -61,7 +62,7 @@ _COMMANDS = {
         "[OVERRIDES]", "check that a job computes what a serial fp32 run on the CPU does", starts_ranks=True
     ),
     "report": _Command(
-        "DIR... [output=DIR] [metric=val_NAME]",
+        "DIR... [output=DIR] [metric=val_NAME] [overwrite=true]",
         "one HTML page that compares runs or sweeps, or describes one run",
         on_every_rank=False,
     ),

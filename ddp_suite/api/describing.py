@@ -4,12 +4,14 @@ import hashlib
 import inspect
 import re
 from dataclasses import asdict, fields, is_dataclass
+from enum import Enum
 from functools import partial
 from typing import Any
 
 from torch import nn
 
 from ddp_suite.runs.config import Config
+from ddp_suite.runs.records import FORMAT_VERSION
 from ddp_suite.tasks import Task
 
 
@@ -19,7 +21,7 @@ def config_of(parts: dict[str, Any], sections: dict[str, Any]) -> Config:
     described["loss"] |= {name: _digest(str(values.tolist())) for name, values in buffers}  # Class weights.
     choices = {group: section["made_by"] for group, section in described.items()} | {"dataset": "code"}
     config = described | {name: plain(asdict(section)) for name, section in sections.items()}
-    return config | {"weights": None, "from_code": True, "choices": choices}
+    return config | {"weights": None, "from_code": True, "choices": choices, "format_version": FORMAT_VERSION}
 
 
 def describe(part: Any) -> Config:
@@ -43,9 +45,24 @@ def describe(part: Any) -> Config:
 
 
 def _digest_of_layers(module: nn.Module) -> str:
+    """Not of its `repr`, which changes with torch."""
+    layers = [
+        (name, type(layer).__name__, _chosen_arguments(layer)) for name, layer in module.named_modules()
+    ]
     weights = module.state_dict().items()
     shapes = [(name, tuple(value.shape)) for name, value in weights if not nn.parameter.is_lazy(value)]
-    return _digest(f"{module!r} {shapes}")
+    return _digest(f"{layers} {shapes}")
+
+
+def _chosen_arguments(layer: nn.Module) -> list[tuple[str, str]]:
+    """Those that it keeps under their own names. Defaults are left out, since a library adds new ones."""
+    defaults = {name: p.default for name, p in inspect.signature(type(layer).__init__).parameters.items()}
+    kept = {name: _as_text(value) for name, value in vars(layer).items() if name in defaults}
+    return sorted((name, text) for name, text in kept.items() if text != _as_text(defaults[name]))
+
+
+def _as_text(value: object) -> str:
+    return value.name if isinstance(value, Enum) else str(plain(value))
 
 
 def _digest(text: str) -> str:
@@ -58,7 +75,7 @@ def plain(value: Any) -> Any:
         return {str(key): plain(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return [plain(inner) for inner in value]
-    if isinstance(value, nn.Module):  # Such as torchvision's transforms, which print their arguments.
+    if isinstance(value, nn.Module):  # Such as torchvision's transforms.
         return f"{type(value).__name__} {_digest_of_layers(value)}"
     kinds = [kind for kind in (bool, int, float, str) if isinstance(value, kind)]  # NumPy's floats too.
     return None if value is None else kinds[0](value) if kinds else type(value).__name__

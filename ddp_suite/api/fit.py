@@ -3,8 +3,8 @@
 import copy
 import inspect
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,8 @@ from ddp_suite.launch.signals import StopRequest
 from ddp_suite.launch.watchdog import Sign
 from ddp_suite.reports.outcome import announce
 from ddp_suite.runs import resuming
+from ddp_suite.runs.config import Config
+from ddp_suite.runs.credentials import concealed
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.job import Job
 from ddp_suite.runs.logs import JobLog
@@ -80,7 +82,8 @@ def fit(
     Under a launcher every rank calls this. Without one, the run is serial. docs/python.md has the arguments.
     """
     started, process, run = time.time(), Process(is_ours=False), RunFolder(Path(folder).absolute())
-    backend, sync, augment = backend or auto(), sync or DdpSync(), augment or Augment()
+    backend = copy.copy(backend) if backend else auto()  # The sync and the model's trial change it.
+    sync, augment = sync or DdpSync(), augment or Augment()
     task = Classification() if task is None else task
     if loss is None:
         loss = BinaryCrossEntropy() if task.is_multilabel else CrossEntropy()
@@ -95,7 +98,7 @@ def fit(
         "trainer": settings(TrainerSettings, "trainer", trainer or {}),
         "dataset": settings(DatasetSettings, "dataset", dataset or {}),
         "loader": settings(LoaderSettings, "loader", loader or {}),
-        "mlflow": settings(Destination, "mlflow", settle_section(mlflow or {}, Path.cwd())),
+        "mlflow": settings(Destination, "mlflow", _without_secrets(settle_section(mlflow or {}, Path.cwd()))),
     }
     parts = Parts(
         backend=lambda: backend,
@@ -135,8 +138,10 @@ def fit(
     }
 
     claim = resuming.continued_run if resume else resuming.new_run
-    with closing(process):
-        job = settle(Job(config, run, "ddp_suite.fit", claim, started=started), process)
+    typed = frozenset(f"dataset.{key}" for key in dataset or ())
+    job = Job(_without_secrets(config), run, "ddp_suite.fit", claim, typed=typed, started=started)
+    with closing(process), _keeping_torchs_settings():
+        job = settle(job, process)
         work = _FitWork(job, process, lambda *_: parts)
         run_rank(job, lambda *_: work, process)
     if work.result["status"] == "interrupted":
@@ -146,6 +151,24 @@ def fit(
     model.eval().load_state_dict(work.best["model"])
     task.load_state_dict(work.best.get("task", task.state_dict()))
     return work.result
+
+
+def _without_secrets(config: Config) -> Config:
+    """Nothing is built from it, so they need not be kept."""
+    return concealed(config, keep=lambda *_: None)
+
+
+@contextmanager
+def _keeping_torchs_settings() -> Iterator[None]:
+    """A backend sets them for the whole process, which here is the user's."""
+    threads = torch.get_num_threads()
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.use_deterministic_algorithms(is_deterministic, warn_only=only_warns)
 
 
 class _FitWork(TrainingWork):

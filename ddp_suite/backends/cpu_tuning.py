@@ -59,7 +59,8 @@ def _product(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     """Where MKL is slow, as a 1x1 convolution of a few long images, which goes to oneDNN."""
     is_fp32 = rows.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if not (_MKL_IS_SLOW and is_fp32) or rows.shape[:-1].numel() % _ONEDNN_BATCH or not rows.numel():
-        return functional.linear(rows, matrix, bias)
+        # Strided rows become a batch of tiny products, unless the matrix needs a gradient.
+        return functional.linear(rows.contiguous(), matrix, bias)
     images = rows.reshape(_ONEDNN_BATCH, 1, -1, rows.shape[-1]).permute(0, 3, 1, 2)
     output = functional.conv2d(images, matrix[:, :, None, None], bias)
     return output.permute(0, 2, 3, 1).reshape(*rows.shape[:-1], len(matrix))

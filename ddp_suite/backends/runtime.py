@@ -116,7 +116,7 @@ class Runtime:
         if not self.is_accelerator and self.precision != "fp32":
             for layer in (layer for layer in model.modules() if isinstance(layer, nn.LayerNorm)):
                 layer.register_forward_pre_hook(_in_its_weights_type)
-        return model.train()
+        return model
 
     def optimize(
         self, model: nn.Module, optimizer: torch.optim.Optimizer

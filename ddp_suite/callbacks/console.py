@@ -78,7 +78,8 @@ def _epoch_line(trainer: Trainer, record: Record) -> str:
     }
     spare = [f"{split}_{name}" for split in ("train", "test", "val") for name in (*headlines, "loss")]
     spare = [key for key in spare if key not in needed]
-    is_best = any(callback._is_best(trainer, record) for callback in trainer.callbacks.values())
+    picker = trainer.components.best_picker
+    is_best = picker and picker.takes_as_best(trainer, record)
     speed = trainer.heartbeat.steady.images_per_second
     title = f"Epoch {record['epoch']}/{trainer.settings.epochs}" if record["epoch"] else "Before training"
     for left_out in range(len(spare) + 1):

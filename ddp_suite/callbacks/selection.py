@@ -9,9 +9,9 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from ddp_suite.errors import UserError
 from ddp_suite.runs.records import Record, Result
-from ddp_suite.training import Callback, Trainer
+from ddp_suite.training import Trainer
+from ddp_suite.training.callback import BestPicking, Monitoring
 from ddp_suite.training.checkpoint import load_checkpoint
-from ddp_suite.training.components import Components
 
 log = logging.getLogger(__name__)
 _SETTLED = "best_before_stop"  # What a provisional score has displaced, in case the run goes on.
@@ -26,18 +26,12 @@ def _merit(trainer: Trainer, record: Record, monitor: str) -> float | None:
 
 
 @dataclass
-class Checkpoints(Callback):
+class Checkpoints(BestPicking):
     """Writes `best.pt`. A tie goes to the lower validation loss. With nothing to go by, best is last."""
 
     monitor: str = "val_accuracy"
     not_before_epoch: NonNegativeInt = 0
     keep_every_epochs: PositiveInt | None = None
-
-    def _check(self, key: str, components: Components) -> None:
-        components.check_monitor(f"{key}.monitor", self.monitor, needs_a_value=False)
-
-    def _picks_best_by(self) -> str:
-        return self.monitor
 
     def on_start(self, trainer: Trainer) -> None:
         self._best: tuple[float, float] | None = None
@@ -53,7 +47,7 @@ class Checkpoints(Callback):
                 log.warning("%s The best is chosen anew from here on.", error)
                 return
             self._best = None if record.get("provisional") else self._rank(trainer, record)
-            if self._best and not record["whole"]:  # The first release kept no other.
+            if self._best and not record["whole"]:
                 log.warning("best.pt is from an epoch that was cut short, which an unbroken run lacks.")
 
     def _rank(self, trainer: Trainer, record: Record) -> tuple[float, float] | None:
@@ -62,12 +56,12 @@ class Checkpoints(Callback):
         merit = _merit(trainer, record, self.monitor)
         return None if merit is None else (merit, _merit(trainer, record, "val_loss") or 0)
 
-    def _is_best(self, trainer: Trainer, record: Record) -> bool:
+    def takes_as_best(self, trainer: Trainer, record: Record) -> bool:
         rank = self._rank(trainer, record)
         return record is self._best_record or bool(rank and (self._best is None or rank > self._best))
 
     def on_record(self, trainer: Trainer, record: Record) -> None:
-        if self._is_best(trainer, record):
+        if self.takes_as_best(trainer, record):
             if self._best and record.get("provisional"):
                 trainer.writer.wait()
                 trainer.run.folder.checkpoint("best").replace(trainer.run.folder.checkpoint(_SETTLED))
@@ -82,7 +76,7 @@ class Checkpoints(Callback):
 
 
 @dataclass
-class EarlyStopping(Callback):
+class EarlyStopping(Monitoring):
     """Ends the run after `patience` evaluations in a row that gain no more than `min_delta`."""
 
     monitor: str = "val_loss"
@@ -94,9 +88,6 @@ class EarlyStopping(Callback):
 
     def on_end(self, trainer: Trainer, result: Result) -> None:
         self.__post_init__()  # A script may hand this object to another run.
-
-    def _check(self, key: str, components: Components) -> None:
-        components.check_monitor(f"{key}.monitor", self.monitor)
 
     def on_record(self, trainer: Trainer, record: Record) -> None:
         if (merit := _merit(trainer, record, self.monitor)) is None or record["provisional"]:

@@ -1,7 +1,7 @@
 """From a `Source` to `PreparedData`: checked, cut into splits, measured and cached."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -115,7 +115,7 @@ class DataBuilder:
         self._copy_stream = loader.copy_stream
         folder = Path(loader.cache_dir) if loader.cache_dir else default_cache_dir()
         mode, not_before = (True, started) if loader.cache == "rebuild" else (loader.cache, 0)
-        self._cache = Cache(folder, mode, not_before, 1e9 * loader.cache_limit_gb, started)
+        self._cache = Cache(folder, mode, not_before, 1e9 * loader.cache_limit_gb)
 
     def list_data(self) -> object:
         if self.given is None:
@@ -183,8 +183,13 @@ class DataBuilder:
         wanted = self.settings
         return cut(source, wanted.val_fraction, wanted.max_images, wanted.split_seed, wanted.fold_and_count)
 
-    def training_source(self) -> Source:
-        source = self.cut(self.read())
+    def training_source(self, typed: Collection[str] = ()) -> Source:
+        """`typed` has the keys that must have an effect."""
+        whole = self.read()
+        for key, reason in self._idle_keys(whole).items():
+            if key in typed:
+                raise UserError(f"{key} has no effect, since {reason}. Leave it out.")
+        source = self.cut(whole)
         if source.account.not_for_training:
             raise UserError(source.account.not_for_training)
         if len(source.classes) < 2 or len(source.train) < 2:
@@ -193,6 +198,22 @@ class DataBuilder:
                 f"Training needs at least 2 images and 2 classes. {self.settings.root} gives {found}."
             )
         return source
+
+    def _idle_keys(self, whole: Source) -> dict[str, str]:
+        """Each with the reason."""
+        wanted, idle = self.settings, {}
+        if wanted.folds:
+            idle["dataset.val_fraction"] = "a fold of dataset.folds is validated on"
+        elif "val" in whole.splits():
+            idle["dataset.val_fraction"] = "the data has a val split of its own"
+            if "val" in whole.account.origins and not wanted.max_images:  # A user's reader may use the seed.
+                idle["dataset.split_seed"] = idle["dataset.val_fraction"]
+        if not any(isinstance(images, StoredImages) for images in whole.splits().values()):
+            reason = "ddp-suite does not decode this data's images"
+            idle |= {
+                f"dataset.{key}": reason for key in ("skip_broken", "decode_size") if getattr(wanted, key)
+            }
+        return idle
 
     def preprocessing(
         self, source: Source, of_weights: Preprocessing | None, is_settled: bool = False

@@ -11,11 +11,11 @@ import math
 import os
 import shutil
 import sys
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Literal, TypeVar
 
@@ -32,7 +32,7 @@ from ddp_suite.data.preprocessing import Decoding, Preprocessing
 from ddp_suite.data.randomness import Indices
 from ddp_suite.errors import UserError, counted, some
 from ddp_suite.launch.cores import core_count
-from ddp_suite.runs.files import atomic_write, partial_of, read_json, write_file, write_json
+from ddp_suite.runs.files import atomic_write, read_json
 from ddp_suite.runs.locks import holding
 
 log = logging.getLogger(__name__)
@@ -71,8 +71,11 @@ class Cache:
     not_before: float = 0
     """Older entries are built again."""
     limit_bytes: float = math.inf
-    used_since: float = field(default_factory=time.time)
-    """Entries that were used later are not removed to keep to the limit."""
+
+    @cached_property
+    def lease(self) -> pruning.Lease:
+        """Whoever reads an entry later must keep this."""
+        return pruning.Lease(self.folder)
 
     def decoded(
         self,
@@ -104,8 +107,8 @@ class Cache:
             return files
 
     def prune(self) -> None:
-        """Once the job has opened all its entries, which marks them as used."""
-        pruning.prune(self.folder, self.limit_bytes, self.used_since)
+        """Once the job has opened all its entries, which keeps them."""
+        pruning.prune(self.folder, self.limit_bytes)
 
     def readable(self, files: StoredImages, name: str) -> Indices:
         """Found before training, so that every rank has the same list."""
@@ -118,9 +121,10 @@ class Cache:
     def remembered(self, name: str, key: str, stamp: str, find: Callable[[], list[T]]) -> list[T]:
         """What takes a pass over the data to find, so that one process of a host does it for all."""
         try:
-            with self._entry(name) as index_file:
+            with self._entry(_digest(name)) as index_file:
                 if not (index := self._fresh_index(index_file, stamp)):
-                    write_file(index_file, json.dumps(index := {"stamp": stamp, key: find()}))
+                    index = {"stamp": stamp, key: find()}
+                    _write_index(index_file, index)
             return list(index[key])
         except OSError:
             return find()
@@ -130,15 +134,20 @@ class Cache:
         if self.mode is False:
             return None
         try:
-            with self._entry(f"{name} copy") as index_file:
+            # Each version has an entry of its own, since a job opens its copy anew for every image.
+            container = _digest(f"{name} copy")[:12]
+            with self._entry(container + _digest(stamp)[:12]) as index_file:
                 if not self._is_whole(index_file, copy := index_file.with_suffix(".copy"), stamp):
-                    pruning.prune(self.folder, self.limit_bytes - size, self.used_since)
-                    if size > min(self.limit_bytes, shutil.disk_usage(self.folder).free / 2):
+                    for earlier in set(self.folder.glob(f"{container}*.copy")) - {copy}:
+                        pruning.remove(earlier)
+                    if not pruning.make_room(self.folder, self.limit_bytes, size):
                         return None
-                    with atomic_write(copy) as file:
+                    if size > shutil.disk_usage(self.folder).free / 2:
+                        return None
+                    with atomic_write(copy, is_private=True) as file:
                         write(file)
-                    write_json(index_file, {"stamp": stamp, "bytes": copy.stat().st_size})
-                pruning.mark_used(copy)
+                    _write_index(index_file, {"stamp": stamp, "bytes": copy.stat().st_size})
+                self._take(copy)
                 return copy
         except OSError as error:
             if not error.errno:  # It is the container's fault, not the file system's.
@@ -147,22 +156,23 @@ class Cache:
             return None
 
     def _is_whole(self, index_file: Path, content: Path, stamp: str) -> bool:
-        """Removes an entry that is not."""
         index = self._fresh_index(index_file, stamp)
-        if index and content.exists() and content.stat().st_size == index["bytes"]:
-            return True
-        for stale in (index_file, content, partial_of(content)):
-            stale.unlink(missing_ok=True)
-        return False
+        return bool(index) and content.exists() and content.stat().st_size == index["bytes"]
+
+    def _take(self, content: Path) -> None:
+        self.lease.add(content)
+        with suppress(OSError):  # It may be another user's.
+            content.chmod(0o600)
 
     @contextmanager
-    def _entry(self, name: str) -> Iterator[Path]:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with holding(self._index_file(name).with_suffix(".lock")):
-            yield self._index_file(name)
-
-    def _index_file(self, name: str) -> Path:
-        return self.folder / f"{hashlib.sha256(os.fsencode(f'{_FORMAT} {name}')).hexdigest()[:24]}.json"
+    def _entry(self, entry: str) -> Iterator[Path]:
+        """Gives its index file, under its lock."""
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        if self.folder == default_cache_dir():
+            with suppress(OSError):
+                self.folder.chmod(0o700)
+        with holding(self.folder / f"{entry}.lock"):
+            yield self.folder / f"{entry}.json"
 
     def _fresh_index(self, file: Path, stamp: str) -> dict[str, Any]:
         with suppress(UserError):
@@ -174,22 +184,27 @@ class Cache:
         self, files: StoredImages, rows: Indices, name: str, settings: Decoding, may_build: bool
     ) -> Images | None:
         stamp, name = files.stamp().hex(), f"{name} {settings if settings.value_range else settings[:2]}"
-        if not (may_build or self._index_file(name).exists()):
+        if not (may_build or (self.folder / f"{_digest(name)}.json").exists()):
             return None
-        with self._entry(name) as index_file:
+        with self._entry(_digest(name)) as index_file:
             if not self._is_whole(index_file, pixels := index_file.with_suffix(".pixels"), stamp):
+                for stale in (index_file, pixels):  # A job that has mapped it reads on.
+                    stale.unlink(missing_ok=True)
                 if not (may_build and self._has_room(_estimate_bytes(files, *settings[:2]))):
                     return None
                 _build(pixels, files, settings)
-                write_json(index_file, {"stamp": stamp, "bytes": pixels.stat().st_size})
-            pruning.mark_used(pixels)
+                _write_index(index_file, {"stamp": stamp, "bytes": pixels.stat().st_size})
+            self._take(pixels)
             return _mapped(pixels, files.labels, rows)
 
     def _has_room(self, needed: int) -> bool:
         """Makes room, if the entry is to be built."""
-        if self.mode is not True and needed > min(self.limit_bytes, psutil.virtual_memory().total / 2):
+        if self.mode is True:
+            pruning.prune(self.folder, self.limit_bytes - needed)
+        elif needed > psutil.virtual_memory().total / 2 or not pruning.make_room(
+            self.folder, self.limit_bytes, needed
+        ):
             return False
-        pruning.prune(self.folder, self.limit_bytes - needed, self.used_since)
         free = shutil.disk_usage(self.folder).free
         if self.mode is True and needed > free:
             raise UserError(
@@ -199,9 +214,18 @@ class Cache:
         return self.mode is True or needed < free / 2
 
 
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(f"{_FORMAT} {text}")).hexdigest()[:24]
+
+
+def _write_index(file: Path, index: dict[str, Any]) -> None:
+    with atomic_write(file, is_private=True) as content:
+        content.write(json.dumps(index).encode())
+
+
 def _build(pixels: Path, files: StoredImages, settings: Decoding) -> None:
     shapes = []
-    with atomic_write(pixels) as file:
+    with atomic_write(pixels, is_private=True) as file:
         for picture in _map_files(lambda sample: decode(files.stored(sample), *settings), files, "Caching"):
             file.write(picture.data)
             shapes.append(picture.shape)

@@ -15,6 +15,7 @@ from ddp_suite.data.decoding import Member, reading
 from ddp_suite.data.images import StoredImages
 from ddp_suite.data.labels import as_labels
 from ddp_suite.data.preprocessing import Preprocessing
+from ddp_suite.data.pruning import Lease
 from ddp_suite.data.randomness import Indices
 
 T = TypeVar("T")
@@ -28,7 +29,9 @@ class Container:
     slowness = ""
     """Why it is slow to read at random, if it is."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, lease: Lease | None = None) -> None:
+        """`lease` keeps the copy in the cache that it is read from."""
+        self._lease = lease
         self.path, status = path, path.stat()
         self.size, self.stamp = status.st_size, f"{path.absolute()} {status.st_size} {status.st_mtime_ns}"
 

@@ -42,7 +42,9 @@ def survey(source: Source, workers: int, remember: Remember, holds_out: bool) ->
     datasets = [images for images in source.splits().values() if isinstance(images, TorchImages)]
     if not datasets:
         return source
-    for images, probe in zip(datasets, list(map_in_workers(_probe, datasets, min(workers, 1))), strict=True):
+    # By number: a worker inherits the Datasets, and many cannot be pickled.
+    probes = map_in_workers(lambda number: _probe(datasets[number]), range(len(datasets)), min(workers, 1))
+    for images, probe in zip(datasets, list(probes), strict=True):
         images.preprocessing = probe.preprocessing
         images.labels = _labels(images, probe, workers, remember)
         _warn(images, probe, holds_out and images is source.train and "val" not in source.splits())

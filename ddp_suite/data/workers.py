@@ -34,7 +34,7 @@ _START_SECONDS = (5, 30, 300)  # For each attempt.
 def map_in_workers(
     function: Callable[[Item], Answer], items: Iterable[Item], workers: int, pin_memory: bool = False
 ) -> Generator[Answer, None, None]:
-    """In order. With no workers, this process makes the calls."""
+    """In order. Items are pickled, and the function is not. With no workers, this process calls it."""
     if not workers:
         yield from map(function, items)
         return

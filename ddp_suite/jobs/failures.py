@@ -26,10 +26,6 @@ _KNOWN_CAUSES = {
         "Out of memory. Lower trainer.micro_batch_size (the global batch stays the same; under sync=exact, "
         "raise sync.shards), or trainer.eval_batch_size if it happened in evaluation."
     ),
-    r"Timed out waiting|wait timeout|collective operation timeout": (
-        "Another rank did not answer within backend.timeout. It may hang, or need a longer time-out."
-    ),
-    r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Read error)|DistNetworkError": _LOST_CONTACT,
     r"does not have a deterministic implementation": (
         "This model needs an operator with no deterministic kernel on this device, so it cannot run with "
         "backend.deterministic=true or sync=exact. For VGG, model.head=small avoids it."
@@ -40,6 +36,12 @@ _KNOWN_CAUSES = {
     r"DataLoader worker.*(killed|exited)": (
         "A loader worker died. If nobody killed it, memory ran out: lower loader.workers."
     ),
+}
+_CAUSES_BETWEEN_RANKS = {
+    r"Timed out waiting|wait timeout|collective operation timeout": (
+        "Another rank did not answer within backend.timeout. It may hang, or need a longer time-out."
+    ),
+    r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Read error)|DistNetworkError": _LOST_CONTACT,
 }
 
 
@@ -53,10 +55,23 @@ class Failure(NamedTuple):
         where = "" if rank is None else f"Rank {rank}: "
         if isinstance(error, JobError):
             return cls(f"{where if rank else ''}{error}", error.exit_status)
-        for pattern, explanation in _KNOWN_CAUSES.items():
+        # The user's code talks to servers of its own, whose errors read like torch's.
+        place = _place_in_users_code(error)
+        causes = _KNOWN_CAUSES | ({} if place or rank is None else _CAUSES_BETWEEN_RANKS)
+        for pattern, explanation in causes.items() if isinstance(error, RuntimeError | MemoryError) else ():
             if re.search(pattern, f"{type(error).__name__} {error}"):
-                return cls(f"{where}{explanation}\n({str(error).strip()[:300]})", 1)
+                return cls(f"{where}{explanation}\n({str(error).strip()[:300]}){place}", 1)
         return cls(where + "".join(traceback.format_exception(error)).rstrip(), 1)
+
+
+def _place_in_users_code(error: BaseException) -> str:
+    """As a line for a message. Empty if torch raised the error, or we did."""
+    if not error.__traceback__:
+        return ""
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    if frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "ddp_suite"):
+        return ""
+    return f"\nRaised in {frame.f_code.co_filename}, line {line}."
 
 
 class FailureGuard:

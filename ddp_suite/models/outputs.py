@@ -42,3 +42,14 @@ class LogitsOnly(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return logits_of(self.model(images), self.class_count)
+
+
+def refuse_probabilities(logits: Tensor) -> None:
+    """The loss and the scores would take a softmax or a sigmoid of them again."""
+    is_softmax = (logits >= 0).all() and (logits.detach().sum(dim=1) - 1).abs().max() < 1e-4
+    if is_softmax or "Sigmoid" in type(logits.grad_fn).__name__:
+        last = "softmax" if is_softmax else "sigmoid"
+        raise UserError(
+            f"The model ends in a {last}, but must give logits: the loss applies its own, and with two the "
+            f"model trains badly and its confidence is wrong. Remove the last {last}."
+        )

@@ -3,7 +3,8 @@
 import copy
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,13 @@ from ddp_suite.models.outputs import logits_of
 log = logging.getLogger(__name__)
 
 
-def try_model(model: nn.Module, preprocessing: Preprocessing, class_count: int, backend: Backend) -> float:
+def try_model(
+    model: nn.Module,
+    preprocessing: Preprocessing,
+    class_count: int,
+    backend: Backend,
+    check_output: Callable[[object], None] | None = None,
+) -> float:
     """Also gives lazy layers their shapes, and turns `channels_last` off if the model cannot take it.
 
     Returns how many multiplications its convolutions and linear layers make for each value that they give.
@@ -30,16 +37,17 @@ def try_model(model: nn.Module, preprocessing: Preprocessing, class_count: int, 
         if isinstance(output, Tensor) and isinstance(weight := getattr(layer, "weight", None), Tensor):
             calls.append((output.numel() * weight.shape[1:].numel(), output.numel()))
 
-    @torch.no_grad()
     def forward(runtime: Runtime) -> object:
         if any(map(nn.parameter.is_lazy, model.parameters())):
-            model.eval()(images)
+            with torch.no_grad(), _evaluating(model):
+                model(images)
         trial = runtime.place(copy.deepcopy(model)).eval()
         for layer in trial.modules():
             if isinstance(layer, nn.Conv2d | nn.Linear):
                 layer.register_forward_hook(count)
         calls.clear()
-        return trial(runtime.in_layout(images))
+        with torch.set_grad_enabled(bool(check_output)):
+            return trial(runtime.in_layout(images))
 
     try:
         output = in_working_layout(backend, forward)
@@ -54,9 +62,26 @@ def try_model(model: nn.Module, preprocessing: Preprocessing, class_count: int, 
             )
         ) from error
     if (shape := tuple(logits_of(output, class_count).shape)) != (len(images), class_count):
-        raise UserError(f"For 2 images the model must give logits of shape (2, {class_count}), not {shape}.")
+        raise UserError(
+            f"For 2 images the model must give logits of shape (2, {class_count}), not {shape}. "
+            "Its builder is given the number of classes if it has a parameter named num_classes."
+        )
+    if check_output:
+        check_output(output)
     values = sum(values for _, values in calls)
     return sum(multiplications for multiplications, _ in calls) / values if values else math.inf
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Each part then has its own mode again."""
+    modes = {part: part.training for part in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
 
 
 def in_working_layout(backend: Backend, attempt: Callable[[Runtime], object]) -> object:

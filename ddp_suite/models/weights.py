@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
+from ddp_suite.data.preprocessing import Preprocessing
 from ddp_suite.errors import UserError, some
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,12 @@ def _unwrapped(state: Mapping[str, Tensor], own: Mapping[str, Tensor], origin: s
     if others := [key for key in given if not key.startswith(best[0])]:
         log.info("The weights are under %s in %s. Not loaded: %s.", best[0], origin, some(others, 3))
     return {key.removeprefix(best[0]): value for key, value in given.items() if key.startswith(best[0])}
+
+
+def own_preprocessing(model: nn.Module) -> Preprocessing | None:
+    """A pretrained model's. The user's may have layers of that name."""
+    found = getattr(model, "preprocessing", None)
+    return found if isinstance(found, Preprocessing) else None
 
 
 def head_size(model: nn.Module, state: Mapping[str, Tensor], origin: str) -> int:

@@ -3,6 +3,7 @@
 import shlex
 
 from ddp_suite.reports.scores import describe_score, headline_metrics
+from ddp_suite.runs import outputs
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.logs import log
 from ddp_suite.runs.records import Result
@@ -36,7 +37,8 @@ def announce(folder: RunFolder, result: Result, was_done: bool = False) -> None:
 
 def announce_sweep(sweep: SweepFolder, runs: list[RunFolder], status: str, draws: bool) -> None:
     path = str(sweep.path)
-    sweep.report_file.unlink(missing_ok=True)  # It is of an earlier command's jobs.
+    with outputs.of_report(sweep.report_file).writing():
+        sweep.report_file.unlink(missing_ok=True)  # It is of an earlier command's jobs.
     if runs:
         # These need SciPy and torch, which a sweep's start does not.
         from ddp_suite.reports.answer import answer, format_comparison
@@ -44,7 +46,8 @@ def announce_sweep(sweep: SweepFolder, runs: list[RunFolder], status: str, draws
         from ddp_suite.reports.tables import write_summary
 
         comparison = Comparison(runs)
-        write_summary(comparison, sweep.summary_file)
+        with sweep.summary.writing():
+            write_summary(comparison, sweep.summary_file)
         sweep.update(verdict=answer(comparison))
         log.info("\n%s\n\nSummary: %s", format_comparison(comparison), shlex.quote(str(sweep.summary_file)))
         if draws and status != "interrupted":  # An interrupted job has no time to spare.

@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ddp_suite.reports.comparison import Comparison
 from ddp_suite.reports.predictions import Predictions
 from ddp_suite.reports.rows import Row, RunSummary
 from ddp_suite.reports.tables import figure_columns
+from ddp_suite.runs import outputs
 from ddp_suite.runs.files import read_csv, write_file
 from ddp_suite.runs.logs import log
 
@@ -26,18 +28,23 @@ _MOST_MISTAKES = 16
 
 def write_report(comparison: Comparison, page: Path) -> None:
     """The charts are also left beside the page, as PNG files."""
-    runs, pictures = comparison.runs, draw_charts(comparison, page.parent)
+    with outputs.of_report(page).writing(), tempfile.TemporaryDirectory() as scratch:
+        write_file(page, _render(comparison, page.parent, Path(scratch)))
+
+
+def _render(comparison: Comparison, folder: Path, scratch: Path) -> str:
+    runs, pictures = comparison.runs, draw_charts(comparison, folder)
     shared = {
         key: value
         for key, value in runs[0].settings.items()
         if all(run.settings.get(key) == value for run in runs) and value != "None"
     }
-    own = _of_one_run(runs[0], page.parent) if len(runs) == 1 else {}
+    own = _of_one_run(runs[0], scratch) if len(runs) == 1 else {}
     if len(runs) == 1:
         pictures.pop(f"Speed against {comparison.metric}", None)  # It would be one dot.
     pictures = own.pop("pictures", {}) | pictures
     source = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
-    html = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
+    html: str = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
         comparison=comparison,
         answer=answer(comparison),
         notes=notes(comparison),
@@ -48,7 +55,7 @@ def write_report(comparison: Comparison, page: Path) -> None:
         by_class=_f1_by_class(comparison),
         **own,
     )
-    write_file(page, html)
+    return html
 
 
 def _f1_by_class(comparison: Comparison) -> dict[str, Any] | None:
@@ -77,14 +84,17 @@ def _mean_f1(row: Row, comparison: Comparison) -> Any:
     return np.mean(scores, axis=0)
 
 
-def _of_one_run(run: RunSummary, page_folder: Path) -> dict[str, Any]:
+def _of_one_run(run: RunSummary, scratch: Path) -> dict[str, Any]:
     """Of the test split, or else val, as the run's own tables are."""
     if run.result["status"] != "finished":
         return {}
     split, folder, classes = "test" if run.result["test"] else "val", run.folder.path, run.result["classes"]
-    tables, found = folder, Predictions.read(run.folder, split)
-    if found and not _is_own(folder / "per_class.csv"):  # It ran without the plots callback.
-        write_class_report(tables := page_folder, split, classes, found.true, found.labels)
+    found = Predictions.read(run.folder, split)
+    if (folder / "evaluation.json").exists():  # Its tables lie where the run's did, and may be of any images.
+        folder = scratch
+    tables = folder if _is_own(folder / "per_class.csv") else scratch
+    if found and tables == scratch:
+        write_class_report(scratch, split, classes, found.true, found.labels)
     files = {f"Confusion on {split}": tables / "confusion.png", "Mistakes": folder / "mistakes.png"}
     return {
         "split": split,

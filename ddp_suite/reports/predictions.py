@@ -33,7 +33,7 @@ class Predictions:
 
     @classmethod
     def read(cls, folder: RunFolder, split: str) -> "Predictions | None":
-        """None if the run has none, as those of the first release do not."""
+        """None if the run has none."""
         result = folder.read_result()
         score = {"val": result["val"], "test": result["test"]}.get(split)
         if not score or not folder.predictions_file.exists():

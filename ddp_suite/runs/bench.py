@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ddp_suite.runs import upgrade
 from ddp_suite.runs.config import Config
 from ddp_suite.runs.environment import describe_environment
-from ddp_suite.runs.files import check_format, read_json, write_json
+from ddp_suite.runs.files import read_json, write_json
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.records import FORMAT_VERSION
 
@@ -29,9 +30,7 @@ class BenchFolder(RunFolder):
         return self.path / "bench.json"
 
     def read(self) -> dict[str, Any]:
-        record = read_json(self.file)
-        check_format(self.file, record.get("format_version"), FORMAT_VERSION)
-        return record
+        return upgrade.unchanged(self.file, read_json(self.file))
 
     def write(self, config: Config, about: dict[str, Any], findings: Findings) -> None:
         self.write_config(config)

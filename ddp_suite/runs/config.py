@@ -1,9 +1,9 @@
 """A run's resolved settings, as plain nested dictionaries."""
 
-import copy
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+from ddp_suite.runs.credentials import holds_secret
 
 Config = dict[str, Any]
 
@@ -14,36 +14,8 @@ SETTINGS = (*SECTIONS, "seed", "resume", "weights")
 CLASSIFICATION = "ddp_suite.tasks.Classification"
 MULTILABEL = "ddp_suite.tasks.MultiLabel"
 CACHE_LIMIT_GB = 100.0
-FOLDER_KEYS: Config = {
-    "columns": dict.fromkeys(("file", "label", "split", "group")),
-    **dict.fromkeys(("encoding", "classes", "class_depth")),
-}
-"""Those that `dataset=folder` has gained since format 1, unset."""
-
-_URI_CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s]+|[^/\s:]+:(?!\d+/)\S*)@")
-_URI_SECRET_PARAMETER = re.compile(r"(?i)(?<=[?&;])(\w*(?:password|pwd|token|secret)=)[^&;\s]+")
-
-
-def upgraded(stored: Config) -> Config:
-    """A stored config with the keys that later releases added, at the values that mean what it meant."""
-    if "task" in stored:
-        return stored
-    added: Config
-    if stored.get("from_code"):
-        choices, added = {"task": "Classification"}, {"task": {"made_by": "Classification", "metrics": {}}}
-    else:
-        choices, added = {"task": "classification"}, {"task": {"_target_": CLASSIFICATION, "metrics": {}}}
-        added["optimizer"] = {"groups": [], "layer_decay": None} | stored.get("optimizer", {})
-        added["scheduler"] = {"monitor": None} | stored.get("scheduler", {})
-    unset: Config = dict.fromkeys(("fit", "value_range", "folds", "fold"))
-    if stored.get("dataset", {}).get("_target_") == "ddp_suite.data.folder":
-        unset |= copy.deepcopy(FOLDER_KEYS)
-    added["dataset"] = unset | stored.get("dataset", {})
-    added["trainer"] = {"sampling": "shuffle"} | stored.get("trainer", {})
-    added["mlflow"] = dict.fromkeys(("register_as", "experiment_id", "run_id")) | stored.get("mlflow", {})
-    added["backend"] = {"restarts": 0} | stored.get("backend", {})
-    added["loader"] = {"cache_limit_gb": CACHE_LIMIT_GB, "copy_stream": False} | stored.get("loader", {})
-    return stored | added | {"choices": stored.get("choices", {}) | choices}
+NOT_RECORDED = "<not recorded>"
+"""A stored value that cannot be compared with any other."""
 
 
 def without_free_keys(config: Config) -> Config:
@@ -77,14 +49,16 @@ def is_under(key: str, parents: Iterable[str]) -> bool:
 
 
 def differences(old: Config, new: Config, ignore: Iterable[str] = ()) -> dict[str, tuple[Any, Any]]:
-    """The old and new value of each dotted key that differs and is not under one of `ignore`."""
+    """The old and new value of each dotted key that is known to differ, and is not under one of `ignore`."""
     before, after, ignore = flatten(old), flatten(new), tuple(ignore)
     return {
         key: (before.get(key), after.get(key))
         for key in before | after
-        if before.get(key) != after.get(key) and not is_under(key, ignore)
+        if _differ(before.get(key), after.get(key)) and not is_under(key, ignore)
     }
 
 
-def hide_credentials(text: str) -> str:
-    return _URI_SECRET_PARAMETER.sub(r"\1***", _URI_CREDENTIALS.sub("***@", text))
+def _differ(old: object, new: object) -> bool:
+    if old in (new, NOT_RECORDED):
+        return False
+    return old is None or new is None or not (holds_secret(old) or holds_secret(new))

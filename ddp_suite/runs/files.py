@@ -21,11 +21,13 @@ def partial_of(path: Path) -> Path:
 
 
 @contextmanager
-def atomic_write(path: Path, keep_as: Path | None = None) -> Iterator[IO[bytes]]:
+def atomic_write(path: Path, keep_as: Path | None = None, is_private: bool = False) -> Iterator[IO[bytes]]:
     """Replace `path`, durably, if the block succeeds. Each path has one writer at a time."""
     partial = partial_of(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)  # One that was left behind would keep its permissions.
+        partial.touch(0o600 if is_private else 0o666)
         with partial.open("wb") as file:
             yield file
             file.flush()
@@ -110,12 +112,3 @@ def find_files(folder: Path, names: Collection[str]) -> Iterator[Path]:
                     pending.append(Path(entry.path))
                 elif entry.name in names:
                     yield Path(entry.path)
-
-
-def check_format(path: Path, version: object, newest: int) -> None:
-    if not isinstance(version, int):
-        raise UserError(f"{path} was not written by ddp-suite: it has no format_version.")
-    if version > newest:
-        raise UserError(
-            f"{path} has format {version}, newer than this ddp-suite reads ({newest}). Upgrade ddp-suite."
-        )

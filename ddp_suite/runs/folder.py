@@ -10,12 +10,22 @@ from typing import Any, cast
 
 import yaml
 
-from ddp_suite.errors import JobError, UserError
-from ddp_suite.runs.config import Config, upgraded
-from ddp_suite.runs.files import check_format, find_files, read_json, strict_json, write_file, write_json
+from ddp_suite.errors import JobError, UserError, some
+from ddp_suite.runs import upgrade
+from ddp_suite.runs.config import Config
+from ddp_suite.runs.credentials import scrubbed
+from ddp_suite.runs.files import find_files, read_json, strict_json, write_file, write_json
 from ddp_suite.runs.locks import holding
 from ddp_suite.runs.logs import log
-from ddp_suite.runs.records import FORMAT_VERSION, Record, Result, Status
+from ddp_suite.runs.records import Record, Result, Status
+
+_RESERVED = (
+    *("metrics.jsonl", "metrics.damaged", "environment.json", "mlflow.json", "checkpoints/epoch_*.pt"),
+    *("predictions.csv", "per_class.csv", "confusion.csv", "confusion.png", "curves.png", "mistakes.png"),
+    *("checkpoints/best_before_stop.pt", "model", "classifier", "tensorboard", "profile"),
+    *("sweep.json", "bench.json"),  # These would make it another kind of folder.
+)
+"""What a run may replace, beside the files that show it to be one. train.log is only added to."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,20 @@ class RunFolder:
         files = self.config_file, self.result_file, *map(self.checkpoint, ("last", "previous", "best"))
         return any(file.exists() for file in files)
 
+    def files_in_the_way(self) -> list[Path]:
+        """Of a new run."""
+        return [file for pattern in _RESERVED for file in self.path.glob(pattern)]
+
+    def refuse_files_in_the_way(self, key: str) -> None:
+        if files := self.files_in_the_way():
+            names = some(file.relative_to(self.path) for file in files)
+            raise UserError(f"{self.path} holds {names}, which a run would replace. Choose another {key}.")
+
+    def reserves(self, file: Path) -> bool:
+        """Whether a run is here that may write the file, or the folder that it lies in."""
+        first = file.absolute().relative_to(self.path).parts[0]
+        return first in _RESERVED and self.config_file.exists() and self.result_file.exists()
+
     @contextmanager
     def locked(self, wait_seconds: float = 2) -> Iterator[None]:
         """Whoever writes the run holds this lock. The system frees it if the holder dies."""
@@ -89,7 +113,7 @@ class RunFolder:
             raise UserError(f"{self.config_file} is damaged: {error}") from error
         if not isinstance(config, dict) or "choices" not in config:
             raise UserError(f"{self.config_file} is not the config of a ddp-suite run.")
-        return upgraded(config)
+        return upgrade.config(self.config_file, config, lambda: self.read_result().get("classes", []))
 
     def write_config(self, config: Config) -> None:
         write_file(self.config_file, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
@@ -97,9 +121,7 @@ class RunFolder:
     def read_result(self) -> Result:
         """Empty if the run has not started."""
         result = read_json(self.result_file)
-        if result:
-            check_format(self.result_file, result.get("format_version"), FORMAT_VERSION)
-        return cast(Result, result)
+        return cast(Result, result and upgrade.result(self.result_file, result))
 
     def ending(self) -> list[Any]:
         """What MLflow must have been sent to be up to date. Empty if there is nothing to send."""
@@ -108,7 +130,8 @@ class RunFolder:
 
     def write_result(self, result: Result) -> None:
         mlflow_run_id = read_json(self.delivery_file).get("run_id") or result["mlflow_run_id"]
-        write_json(self.result_file, result | {"mlflow_run_id": mlflow_run_id})
+        error = result["error"] and scrubbed(result["error"])
+        write_json(self.result_file, result | {"mlflow_run_id": mlflow_run_id, "error": error})
 
     def close_if_abandoned(self, status: Status, error: str) -> None:
         """Give a final status to a run that says `running` although no process holds it."""

@@ -31,6 +31,8 @@ class Job:
     """Whether a fault now would be followed by another restart."""
     given: dict[str, Any] | None = None
     """By dotted key, the settings that all ranks must have been given alike. By default the whole config."""
+    typed: frozenset[str] = frozenset()
+    """The keys that the user has just set. One that can have no effect is refused, unless a run goes on."""
     name: str | None = None
     sweep_id: str | None = None
     started: float = field(default_factory=time.time)

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ddp_suite.runs.credentials import scrubbed
+
 log = logging.getLogger("ddp_suite")
 COLUMNS = 100
 _CHATTY_LIBRARIES = (
@@ -58,7 +60,7 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr
         prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.capitalize()}: "
-        text = (prefix + self.format(record)).encode(stream.encoding or "utf-8", "backslashreplace")
+        text = scrubbed(prefix + self.format(record)).encode(stream.encoding or "utf-8", "backslashreplace")
         with suppress(OSError):  # A closed pipe must not end the run before it saves.
             tqdm.write(text.decode(stream.encoding or "utf-8"), file=stream)
             stream.flush()
@@ -80,7 +82,7 @@ class JobLog(logging.Handler):
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.lines.append(f"{self.format(record)}\n")
+        self.lines.append(f"{scrubbed(self.format(record))}\n")
         if self._is_writing:
             with suppress(OSError), self._file.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.writelines(self.lines)

@@ -3,7 +3,7 @@
 import secrets
 from typing import Any, Literal, TypedDict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HISTORY_KEYS = ("train_loss", "train_accuracy", "val_loss", "val_accuracy", "lr")
 
 Status = Literal["running", "finished", "failed", "diverged", "interrupted"]
@@ -38,7 +38,7 @@ class BackendUsed(TypedDict):
 
 
 class Result(TypedDict, total=False):
-    """A run that never started, or is of an earlier release, lacks some keys."""
+    """A run lacks the keys that it did not get far enough to know."""
 
     format_version: int
     id: str
@@ -108,18 +108,10 @@ def blank_result() -> Result:
     }
 
 
-def had_checkpoint(result: Result) -> bool:
-    """Whether the run has ever saved one. The first release did not say, but saved after each epoch."""
-    if "checkpoint_step" in result or not result.get("steps"):
-        return result.get("checkpoint_step") is not None
-    has_crashed = result["status"] in ("failed", "diverged")
-    return not has_crashed or bool(result["resumed_at_steps"] or result["history"]["train_loss"])
-
-
 def main_metric(result: Result) -> str:
     return result.get("main_metric", "accuracy")
 
 
 def higher_is_better(result: Result) -> dict[str, bool]:
-    """For each metric of `val` and `test`. A run that does not say is a classification of format 1."""
+    """For each metric of `val` and `test`. A run that does not say is taken for a classification."""
     return result.get("higher_is_better", {"loss": False, "accuracy": True, "top5_accuracy": True})

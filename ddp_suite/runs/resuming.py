@@ -4,19 +4,22 @@ import signal
 import socket
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote
 
 from ddp_suite.errors import JobError, UserError
 from ddp_suite.runs.config import Config, differences, without_free_keys
+from ddp_suite.runs.files import read_json
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.job import Job
 from ddp_suite.runs.logs import log
-from ddp_suite.runs.records import Result, had_checkpoint
+from ddp_suite.runs.records import Result
 
 _LENGTH = ("trainer.epochs", "trainer.max_steps")
 _FREE_TO_CHANGE = (
     *("backend", "sync", "loader", "mlflow", "sweep", "callbacks", "choices"),
     # The data's fingerprint tells whether these still give the same images and labels.
-    *(f"dataset.{key}" for key in ("root", "mirrors", "labels", "columns", "class_depth")),
+    *(f"dataset.{key}" for key in ("root", "mirrors", "labels", "columns", "classes", "class_depth")),
+    "model.num_classes",  # It must be the data's.
     *(f"trainer.{key}" for key in ("micro_batch_size", "eval_batch_size", "eval_every_epochs", "time_limit")),
     *(f"trainer.{key}" for key in ("checkpoint_every_steps", "checkpoint_every_minutes", "log_every_steps")),
     *_LENGTH,
@@ -25,12 +28,17 @@ _FREE_TO_CHANGE = (
 
 def new_run(job: Job) -> Job:
     if job.folder.holds_run():
-        resume, folder = ("True", "folder") if job.config.get("from_code") else ("auto", "hydra.run.dir")
+        resume = "True" if job.config.get("from_code") else "auto"
         raise UserError(
             f"{job.folder.path} already holds a run, which a new one never overwrites. "
-            f"Continue it with resume={resume}, or choose another {folder}."
+            f"Continue it with resume={resume}, or choose another {_folder_key(job)}."
         )
+    job.folder.refuse_files_in_the_way(_folder_key(job))
     return job
+
+
+def _folder_key(job: Job) -> str:
+    return "folder" if job.config.get("from_code") else "hydra.run.dir"
 
 
 def run_to_resume(path: Path) -> RunFolder:
@@ -44,11 +52,29 @@ def run_to_resume(path: Path) -> RunFolder:
     return RunFolder(path.parents[1] if path.is_file() else path)
 
 
+def config_after_a_move(run: RunFolder) -> Config:
+    """If the folder in which the run was started is gone, what lay in it is looked for in the working one."""
+    config = run.read_config()
+    start = read_json(run.environment_file).get("working_folder")
+    if not start or Path(start).exists():
+        return config
+    for section, key, prefix in (
+        ("dataset", "root", ""),
+        ("loader", "cache_dir", ""),
+        ("mlflow", "tracking_uri", "sqlite:///"),
+    ):
+        path = str(config[section].get(key)).removeprefix(prefix)
+        path = unquote(path) if prefix else path
+        if Path(path).is_relative_to(start):
+            config[section][key] = f"{prefix}{Path(path).relative_to(start)}"
+    return config
+
+
 def continued_run(job: Job, wait_seconds: float = 2) -> Job:
     """`resume=auto`: go on with the folder's run if it has one."""
     folder = job.folder
     if not folder.holds_run():
-        return job
+        return new_run(job)
     with folder.locked(wait_seconds):  # Refuses a run that is still going.
         stored, earlier = folder.read_config(), folder.read_result()
     has_checkpoint = bool(folder.resumable_checkpoints())
@@ -57,10 +83,17 @@ def continued_run(job: Job, wait_seconds: float = 2) -> Job:
     if earlier.get("steps") or has_checkpoint:
         _refuse_changes(stored, job.config, earlier)
     is_done = earlier.get("status") == "finished" and not _is_longer(stored, job.config, earlier)
-    if had_checkpoint(earlier) and not (has_checkpoint or is_done):
+    if earlier.get("checkpoint_step") is not None and not (has_checkpoint or is_done):
         raise UserError(
             f"Cannot resume {folder.path}: it had reached step {earlier['steps']}, but checkpoints/last.pt "
             "is gone, and so is previous.pt. Put one back, or start a new run with weights=RUN_DIR."
+        )
+    if has_checkpoint:
+        job = replace(job, typed=frozenset())
+    if has_checkpoint and (classes := stored["dataset"].get("classes")):  # They may vouch for odd labels.
+        dataset = job.config["dataset"]
+        job = replace(
+            job, config=job.config | {"dataset": dataset | {"classes": dataset.get("classes") or classes}}
         )
     restarts = earlier.get("restarts", 0)
     return replace(job, earlier=earlier, has_checkpoint=has_checkpoint, is_done=is_done, restarts=restarts)

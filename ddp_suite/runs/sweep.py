@@ -13,12 +13,14 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from ddp_suite.errors import UserError
+from ddp_suite.errors import UserError, some
+from ddp_suite.runs import outputs, upgrade
 from ddp_suite.runs.config import Config, flatten, is_under, without_free_keys
-from ddp_suite.runs.files import check_format, find_files, read_json, write_json
+from ddp_suite.runs.credentials import without_variable_names
+from ddp_suite.runs.files import find_files, read_json, write_json
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.job import Job
-from ddp_suite.runs.records import FORMAT_VERSION
+from ddp_suite.runs.records import FORMAT_VERSION, Result, blank_result
 
 _NO_EFFECT_ON_RESULTS = (
     *(
@@ -28,9 +30,11 @@ _NO_EFFECT_ON_RESULTS = (
         "backend.timeout",
         "backend.restarts",
         "backend.init_method",
+        "dataset.classes",  # The data's fingerprint has them.
     ),
     *("trainer.time_limit", "trainer.checkpoint_every_steps", "trainer.checkpoint_every_minutes"),
 )
+_HYDRAS_FILES = ("multirun.yaml", "optimization_results.yaml")
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,19 @@ class SweepFolder:
     def report_file(self) -> Path:
         return self.path / "report.html"
 
+    @property
+    def summary(self) -> outputs.Outputs:
+        return outputs.Outputs("sweep", [self.summary_file], b"rank," if self.file.exists() else None)
+
+    def refuse_files_in_the_way(self) -> None:
+        remedy = "Choose another hydra.sweep.dir, or move what is in the way."
+        if RunFolder(self.path).holds_run():
+            raise UserError(f"{self.path} holds a single run, or a config.yaml. {remedy}")
+        if not self.read() and (files := [name for name in _HYDRAS_FILES if (self.path / name).exists()]):
+            raise UserError(f"{self.path} holds {some(files)}, which a sweep would replace. {remedy}")
+        self.summary.refuse_to_replace(remedy)
+        outputs.of_report(self.report_file).refuse_to_replace(remedy)
+
     @classmethod
     def around(cls, run: RunFolder) -> "SweepFolder | None":
         """The sweep that the run belongs to, if the run still lies in its folder."""
@@ -58,9 +75,7 @@ class SweepFolder:
 
     def read(self) -> dict[str, Any]:
         sweep = read_json(self.file)
-        if sweep:
-            check_format(self.file, sweep.get("format_version"), FORMAT_VERSION)
-        return sweep
+        return sweep and upgrade.unchanged(self.file, sweep)
 
     def update(self, **fields: Any) -> None:
         sweep = self.read() or {"format_version": FORMAT_VERSION, "id": secrets.token_hex(16)}
@@ -70,7 +85,7 @@ class SweepFolder:
         """Removes what the sweep has written, if no job ever started."""
         if is_unused := not any(find_files(self.path, ["config.yaml"])):
             shutil.rmtree(self.path / ".jobs", ignore_errors=True)
-            for file in (self.file, self.path / "multirun.yaml"):
+            for file in (self.file, self.path / "multirun.yaml", self.path / ".lock"):
                 file.unlink(missing_ok=True)
         return is_unused
 
@@ -95,7 +110,9 @@ class SweepFolder:
         own = (f"{job.folder.path}_{number}" if number else job.folder.path for number in itertools.count())
         for run in (RunFolder(Path(path)) for path in itertools.chain(earlier, own)):
             if not run.holds_run():
-                break
+                if not run.files_in_the_way():
+                    break
+                continue
             with suppress(UserError):
                 is_taken = self._taken_mark(launch, run).exists()
                 if is_taken or _digest_of_settings(run.read_config()) != digest or run.is_held():
@@ -104,6 +121,24 @@ class SweepFolder:
                 if not recorded or recorded == data_fingerprint():
                     break
         return run
+
+    def record_refusal(self, job: Job, error: str) -> bool:
+        """A job that could not start still has its row in the summary, unless its folder is another's."""
+        run = job.folder
+        with suppress(UserError), run.locked(wait_seconds=0):
+            if run.holds_run():
+                if run.read_result().get("steps") or _digest_of_settings(
+                    run.read_config()
+                ) != _digest_of_settings(job.config):
+                    return False
+            elif run.files_in_the_way():
+                return False
+            run.write_config(job.config)
+            identity: Result = {"name": job.run_name(), "sweep_id": job.sweep_id, "started": job.started}
+            result = run.read_result() or blank_result() | identity
+            run.write_result(result | {"status": "failed", "error": error})
+            return True
+        return False
 
     def _taken_mark(self, launch: str, run: RunFolder) -> Path:
         return self.launch_folder(launch) / "taken" / hashlib.sha256(bytes(run.path)).hexdigest()[:16]
@@ -131,5 +166,6 @@ def _digest_of_settings(config: Config) -> str:
     kept = {
         key: value for key, value in flat if value is not None and not is_under(key, _NO_EFFECT_ON_RESULTS)
     }
-    exact = json.loads(json.dumps(kept, default=str), parse_int=Fraction, parse_float=Fraction)
+    text = without_variable_names(json.dumps(kept, default=str))
+    exact = json.loads(text, parse_int=Fraction, parse_float=Fraction)
     return hashlib.sha256(json.dumps(exact, sort_keys=True, default=repr).encode()).hexdigest()[:32]

@@ -27,11 +27,14 @@ class Task(nn.Module):
     """Those of `training_step`'s values that a monitor can name."""
     is_multilabel = False
     """Whether its targets are rows of 0 and 1, and not class numbers."""
+    _is_set_up = False
 
     def setup(self, classes: list[str], loss: Loss, metrics: Mapping[str, Metric], images: int) -> None:
         """Called before any other method. `images` is the size of the largest split that is scored."""
-        if hasattr(self, "loss") and not hasattr(self, "metrics"):
-            raise UserError(f"{type(self).__name__}.loss is set from the `loss` group. Rename your own.")
+        taken = [name for name in ("loss", "metrics", "images") if hasattr(self, name)]
+        if taken and not self._is_set_up:
+            raise UserError(f"{type(self).__name__}.{taken[0]} is set by ddp-suite. Rename your own.")
+        self._is_set_up = True
         if getattr(loss, "is_multilabel", False) and not self.is_multilabel:
             raise UserError("loss=binary_cross_entropy needs task=multilabel.")
         self.classes, self.loss, self.metrics, self.images = classes, loss, dict(metrics), images

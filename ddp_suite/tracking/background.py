@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from ddp_suite.runs.config import hide_credentials
+from ddp_suite.runs.credentials import hide_credentials
 from ddp_suite.runs.files import read_json
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.logs import log

@@ -16,7 +16,7 @@ LINEAGE_TAG = "ddp_suite.lineage"
 
 
 def lineage(result: Result) -> str:
-    return "".join(result.get("lineage", ()))
+    return "".join(result["lineage"])
 
 
 def original(run: Run, folder: RunFolder, result: Result) -> Result | None:

@@ -13,7 +13,7 @@ import psutil
 from pydantic import NonNegativeFloat
 
 from ddp_suite.errors import UserError
-from ddp_suite.runs.config import hide_credentials
+from ddp_suite.runs.credentials import hide_credentials
 
 URI_VARIABLE = "MLFLOW_TRACKING_URI"
 _SQLITE = "sqlite:///"
@@ -30,7 +30,7 @@ _SERVED_BY_HAND = ("file:", "sqlite", "postgresql", "mysql", "mssql")
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "cifs", "smb", "beegfs", "ceph", "panfs", "wekafs", "fuse.")
 
 
-def settle_section(given: Mapping[str, Any], start: Path) -> dict[str, Any]:
+def settle_section(given: Mapping[str, Any], start: Path, uri_is_secret: bool = False) -> dict[str, Any]:
     """The `mlflow` section as it is saved with a run. MLflow's variables fill in what `given` leaves open."""
     own = {key: value for key, value in given.items() if value is not None or key not in VARIABLES}
     found: dict[str, Any] = {key: os.environ[name] for key, name in VARIABLES.items() if os.environ.get(name)}
@@ -42,16 +42,16 @@ def settle_section(given: Mapping[str, Any], start: Path) -> dict[str, Any]:
     elif uri and os.environ.get(URI_VARIABLE, uri) != uri:  # The ids are another store's.
         found = {key: value for key, value in found.items() if not key.endswith("_id")}
     unset = {key: getattr(Destination, key) for key in VARIABLES}
-    return dict(given) | unset | found | own | {"tracking_uri": settle_uri(uri, start)}
+    return dict(given) | unset | found | own | {"tracking_uri": settle_uri(uri, start, uri_is_secret)}
 
 
-def settle_uri(uri: str | None, start: Path) -> str | None:
+def settle_uri(uri: str | None, start: Path, is_secret: bool = False) -> str | None:
     """The URI as it is saved with a run: absolute, and None if it holds a password.
 
     Such a URI is put in the environment, where the sender finds it.
     """
     uri = uri or os.environ.get(URI_VARIABLE) or DEFAULT_URI
-    if hide_credentials(uri) != uri:
+    if is_secret or hide_credentials(uri) != uri:
         if os.environ.get(URI_VARIABLE, uri) != uri:  # A sweep's next job would take these for this store's.
             os.environ.pop(VARIABLES["experiment_id"], None)
             os.environ.pop(VARIABLES["run_id"], None)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ddp_suite.tracking.sender import Sender
 
 _SECONDS_BETWEEN_ROUNDS = 5
+_FIRST_PAUSE_SECONDS = 0.5
 Request = tuple[Path, Destination]
 
 
@@ -55,14 +56,10 @@ def _follow(requests: "queue.Queue[Request | None]") -> None:
 
     waiting: dict[Path, Destination] = {}
     senders: dict[Path, Sender] = {}
-    is_last_round = False
-    while not is_last_round:
-        with suppress(queue.Empty):
-            request = requests.get(timeout=_SECONDS_BETWEEN_ROUNDS)
-            while request:
-                waiting.update([request])
-                request = requests.get(timeout=0.1)
-            is_last_round = True
+
+    def send_round() -> bool:
+        """Whether something failed that may not fail again."""
+        may_pass = False
         for path, destination in list(waiting.items()):
             try:
                 if path not in senders:
@@ -72,6 +69,27 @@ def _follow(requests: "queue.Queue[Request | None]") -> None:
             except Exception as error:  # Whatever it is, the next round starts afresh.
                 senders.pop(path, None)
                 _note_error(RunFolder(path), sender.describe_error(error))
+                may_pass |= sender.may_pass(error)
+        return may_pass
+
+    while _take_requests(requests, waiting):
+        send_round()
+    pause = _FIRST_PAUSE_SECONDS
+    while send_round():  # Until mlflow.wait_seconds ends this process.
+        time.sleep(pause)
+        pause = min(2 * pause, _SECONDS_BETWEEN_ROUNDS)
+
+
+def _take_requests(requests: "queue.Queue[Request | None]", waiting: dict[Path, Destination]) -> bool:
+    """Until the next round is due. False once the job is over."""
+    try:
+        request = requests.get(timeout=_SECONDS_BETWEEN_ROUNDS)
+        while request:
+            waiting.update([request])
+            request = requests.get(timeout=0.1)
+    except queue.Empty:
+        return True
+    return False
 
 
 def _note_error(folder: RunFolder, error: str) -> None:

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Run
 
-from ddp_suite.runs.config import GROUPS, Config, flatten, hide_credentials
+from ddp_suite.runs.config import GROUPS, Config, flatten
+from ddp_suite.runs.credentials import hide_credentials
 from ddp_suite.runs.records import Metrics, Record, Result
-from ddp_suite.tracking.store import as_entries
+from ddp_suite.tracking.store import as_entries, as_metric_key
 
 _SHOWN_OF_A_NAME = 17
 _NAMED_BY_THEIR_ROOT = ("folder", "webdataset", "parquet", "arrays")
@@ -60,14 +61,17 @@ def curve_points(record: Record, steps_per_epoch: int | None) -> Iterator[Metric
             key = f"{key}_partial_epoch"
         if value is not None:
             yield Metric(
-                key, value, int(record["time"] * 1000), record["epoch" if kind == "epoch" else "step"]
+                as_metric_key(key),
+                value,
+                int(record["time"] * 1000),
+                record["epoch" if kind == "epoch" else "step"],
             )
 
 
 def final_scores(metrics: Metrics, time: float) -> list[Metric]:
     """At step 0, since the UI draws bars only of such metrics. Of several values it shows the latest."""
     return [
-        Metric(f"best_{name}" if name.startswith("val_") else name, value, int(time * 1000), 0)
+        Metric(as_metric_key(f"best_{name}" if name.startswith("val_") else name), value, int(time * 1000), 0)
         for name, value in metrics.items()
         if value is not None
     ]

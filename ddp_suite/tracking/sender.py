@@ -11,11 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from mlflow import MlflowException
 from mlflow.entities import Metric, Param
 
 from ddp_suite.errors import JobError
 from ddp_suite.runs.bench import BenchFolder
-from ddp_suite.runs.config import hide_credentials
+from ddp_suite.runs.credentials import hide_credentials
 from ddp_suite.runs.files import read_csv, read_json, write_json
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.logs import printable
@@ -88,7 +89,7 @@ class BenchSender:
             store.set_tags(
                 run_id, tags | record["backend"] | {"folder": folder.path} | store.destination.tags
             )
-            store.send_artifacts(run_id, folder.path)
+            store.send_artifacts(run_id, folder.path, record["started"])
             store.set_status(run_id, "finished", record["ended"])
         _note_delivery(folder, run_id, names.page(run), folder.ending())
         return True
@@ -153,7 +154,7 @@ class RunSender:
         tags |= {
             "folder": None if self._is_a_copy else self._folder.path,
             copies.LINEAGE_TAG: max(copies.lineage(result), self._sent_lineage, key=len) or None,
-            "restarts": result.get("restarts") or None,
+            "restarts": result["restarts"] or None,
             "command": environment.get("command"),
             "git_dirty": git.get("dirty"),
             "mlflow.source.git.commit": git.get("commit"),
@@ -171,7 +172,7 @@ class RunSender:
         if not result["error"] and "error" in self._client.get_run(self._run_id).data.tags:
             self._client.delete_tag(self._run_id, "error")  # It was resumed, and has ended well.
         self._store.set_status(self._run_id, result["status"], ended)
-        self._store.send_artifacts(self._run_id, self._folder.path)
+        self._store.send_artifacts(self._run_id, self._folder.path, result.get("started", 0))
         if result["status"] == "finished" and (self._folder.path / models.NAME / "MLmodel").exists():
             self._send_classifier(result["steps"])
         _note_delivery(self._folder, self._run_id, self._page, [result["status"], result["steps"]])
@@ -198,6 +199,14 @@ def open_sender(path: Path, store: Store, is_on_its_host: bool = False) -> Sende
 def _note_delivery(folder: RunFolder, run_id: str, page: str, ending: list[Any] | None) -> None:
     with suppress(JobError):  # The folder may be a read-only copy.
         write_json(folder.delivery_file, {"run_id": run_id, "page": page, "sent": ending})
+
+
+def may_pass(error: Exception) -> bool:
+    """Whether asking again can help. It cannot once the store has understood and refused."""
+    if isinstance(error, MlflowException):
+        status = int(error.get_http_status_code())
+        return status in (408, 429) or status >= 500
+    return not isinstance(error, JobError)
 
 
 def describe_error(error: Exception) -> str:

@@ -3,6 +3,7 @@
 import getpass
 import logging
 import os
+import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,10 +15,12 @@ from mlflow import MlflowClient, MlflowException, set_tracking_uri
 from mlflow.entities import Experiment, Run, RunTag
 
 from ddp_suite.errors import UserError
-from ddp_suite.runs.config import hide_credentials
+from ddp_suite.runs.credentials import hide_credentials
+from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.locks import holding
 from ddp_suite.runs.sweep import SweepFolder
 from ddp_suite.tracking.destination import DEFAULT_EXPERIMENT, Destination
+from ddp_suite.tracking.moving import ARTIFACTS, follow_move
 
 logging.getLogger("mlflow").setLevel(logging.WARNING)
 
@@ -35,6 +38,7 @@ _ARTIFACTS = (
     "environment.json",
     "model/**/*",
 )
+_OWN_FILES = ("config.yaml", "result.json", "train.log", "bench.json", "bench.png", "environment.json")
 _LONGEST_VALUE = 5000
 
 
@@ -45,6 +49,8 @@ class Store:
             self.client = MlflowClient(destination.openable_uri())
             self._given_run = self.client.get_run(destination.run_id) if destination.run_id else None
             experiment = self._experiment_by_id() or self._find_or_create_experiment()
+            if destination.database_file:
+                follow_move(destination.database_file, experiment.artifact_location)
         self._experiment_id = str(experiment.experiment_id)
         if experiment.lifecycle_stage != "active":
             raise UserError(
@@ -70,7 +76,7 @@ class Store:
         if self.destination.uri.startswith("databricks") and not name.startswith("/"):
             name = f"{_databricks_home(self.destination.uri)}/{name}"
         if (experiment := self.client.get_experiment_by_name(name)) is None:
-            artifacts = (database.parent / "mlartifacts").as_uri() if database else None
+            artifacts = (database.parent / ARTIFACTS).as_uri() if database else None
             try:
                 return self.client.get_experiment(self.client.create_experiment(name, artifacts))
             except MlflowException:
@@ -133,9 +139,13 @@ class Store:
         set_tracking_uri(self.client.tracking_uri)  # Artifacts on a server are found through the global one.
         self.client.log_artifact(run_id, str(file), place)
 
-    def send_artifacts(self, run_id: str, folder: Path) -> None:
+    def send_artifacts(self, run_id: str, folder: Path, started: float) -> None:
+        """Not what lay in the folder before the run: that is the user's."""
         for file in (file for pattern in _ARTIFACTS for file in folder.glob(pattern)):
-            if file.is_file() and file.resolve().is_relative_to(folder.resolve()):  # Not by a link.
+            is_inside = file.is_file() and file.resolve().is_relative_to(folder.resolve())  # Not by a link.
+            if is_inside and (
+                file.name in _OWN_FILES or RunFolder(folder).reserves(file) or file.stat().st_mtime >= started
+            ):
                 place = file.parent.relative_to(folder)
                 self.send_file(run_id, file, str(place) if place.name else None)
 
@@ -156,6 +166,12 @@ def warm_up_sqlite() -> None:
 
 def as_key(name: str) -> str:
     return re.sub(r"[^\w.\- ]|^\.|\.$", "_", name)[:250]
+
+
+def as_metric_key(name: str) -> str:
+    """A slash stays if it can, since the UI groups by it. MLflow takes the name for a path."""
+    key = re.sub(r"[^\w.\- :/]", "_", name)[:250]
+    return key if posixpath.normpath(key) == key and not key.startswith(("/", ".")) else as_key(name)
 
 
 def as_entries(values: Mapping[str, Any]) -> dict[str, str]:

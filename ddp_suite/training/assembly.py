@@ -13,7 +13,7 @@ from ddp_suite.data import Augment, Preprocessing, Source
 from ddp_suite.data.builder import DataBuilder
 from ddp_suite.data.randomness import Purpose, generator_seed
 from ddp_suite.errors import UserError
-from ddp_suite.models.weights import are_for_colour, load_weights
+from ddp_suite.models.weights import are_for_colour, load_weights, own_preprocessing
 from ddp_suite.runs.job import Job
 from ddp_suite.runs.logs import log
 from ddp_suite.tasks import Metric, Task
@@ -55,7 +55,7 @@ def assemble(
     """`source` is the data, if another process has read and cut it already."""
     seed, trainer = checked_value("seed", job.config["seed"], int), _trainer_settings(job)
     parts.sync.micro_batches_per_step(trainer.global_batch_size(ranks), trainer.micro_batch_size, ranks)
-    source = source or parts.data.training_source()
+    source = source or parts.data.training_source(job.typed)
     Runtime().seed(generator_seed(seed, Purpose.WEIGHTS))
     model, preprocessing = _model(job, parts, source)
     data = parts.data.prepare(source, preprocessing)
@@ -77,7 +77,7 @@ def assemble(
         trainer,
         seed,
     )
-    components.check(backend, ranks)
+    components.check(backend, ranks, is_new=not job.has_checkpoint)
     if job.has_checkpoint and (used := job.earlier["backend"]):
         backend.auto_is_fp32 = used["precision"] == "fp32"
     return components
@@ -101,7 +101,7 @@ def _model(job: Job, parts: Parts, source: Source) -> tuple[nn.Module, Preproces
     data, count = parts.data, len(source.classes)
     if parts.is_pretrained and not stored:
         model = parts.model(count, 3, data.settings.shape, bool(path) and parts.can_skip_download)
-        preprocessing = data.preprocessing(source, getattr(model, "preprocessing", None))
+        preprocessing = data.preprocessing(source, own_preprocessing(model))
     else:
         preprocessing = data.preprocessing(
             source, Preprocessing(**stored) if stored else None, job.has_checkpoint
@@ -111,9 +111,7 @@ def _model(job: Job, parts: Parts, source: Source) -> tuple[nn.Module, Preproces
         if path and is_free and preprocessing.channels == 1 and are_for_colour(weights["model"], model):
             preprocessing = preprocessing.for_colour()
             model = parts.model(count, 3, preprocessing.shape, True)
-    if path and not (
-        stored or hasattr(model, "preprocessing") or data.settings.mean or preprocessing.from_dataset
-    ):
+    if path and not (stored or own_preprocessing(model) or data.settings.mean or preprocessing.from_dataset):
         log.warning(
             "%s does not say how its images were prepared, so size and normalisation come from the data. "
             "For a published model's own, add model.pretrained=true. Or set dataset.mean and the like.",

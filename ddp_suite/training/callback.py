@@ -1,12 +1,15 @@
 """The points at which a run calls out."""
 
+import inspect
+from collections.abc import Iterator
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from ddp_suite.errors import UserError
 from ddp_suite.runs.records import Record, Result
 from ddp_suite.training.checkpoint import Weights
 
 if TYPE_CHECKING:
-    from ddp_suite.training.components import Components
     from ddp_suite.training.trainer import Trainer
 
 
@@ -15,17 +18,6 @@ class Callback:
 
     every_rank: ClassVar[bool] = False
     """Callbacks run on rank 0 only. One that changes the model or its optimizer must run on every rank."""
-
-    def _check(self, key: str, components: "Components") -> None:
-        """Our own callbacks raise a UserError here if they cannot work in this run."""
-
-    def _picks_best_by(self) -> str | None:
-        """The metric, if this is the callback that writes best.pt."""
-        return None
-
-    def _is_best(self, trainer: "Trainer", record: Record) -> bool:
-        """Whether that callback takes this epoch as the best so far, before or after its `on_record`."""
-        return False
 
     def on_start(self, trainer: "Trainer") -> None:
         """After `load_state_dict`, if the run is resumed."""
@@ -52,3 +44,50 @@ class Callback:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+
+class Monitoring(Callback):
+    """One that judges epochs by a metric, which is checked before the run starts."""
+
+    monitor: str
+    needs_the_metric: ClassVar[bool] = True
+    """Else it can do without a val split."""
+
+
+class BestPicking(Monitoring):
+    """The one that writes best.pt."""
+
+    needs_the_metric = False
+
+    def takes_as_best(self, trainer: "Trainer", record: Record) -> bool:
+        """Whether this epoch is the best so far, before or after `on_record`."""
+        raise NotImplementedError
+
+
+_HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
+
+
+def check_hooks(key: str, callback: object) -> None:
+    """A method that is named like a hook, and that nothing calls, was written for another library."""
+    if not isinstance(callback, Callback):
+        raise UserError(f"{key} must be a subclass of ddp_suite.callbacks.Callback.")
+    classes = type(callback).__mro__
+    methods = [method for kind in classes for method in vars(kind).values() if inspect.isfunction(method)]
+    used = {name for method in methods for name in _names_used_by(method)}
+    for name in (name for kind in classes if issubclass(kind, Callback) for name in vars(kind)):
+        is_like_a_hook = name.startswith(("on_", "before_", "after_")) and inspect.ismethod(
+            getattr(callback, name)
+        )
+        if is_like_a_hook and name not in (*_HOOKS, *used):
+            raise UserError(
+                f"{key} has {name}, which would never be called. The hooks are {', '.join(_HOOKS)}. "
+                "An epoch ends with on_record, where record['kind'] is 'epoch'."
+            )
+
+
+def _names_used_by(method: FunctionType) -> Iterator[str]:
+    pending = [getattr(inspect.unwrap(method), "__code__", method.__code__)]
+    while pending:
+        code = pending.pop()
+        yield from code.co_names
+        pending += filter(inspect.iscode, code.co_consts)

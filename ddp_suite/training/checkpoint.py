@@ -9,17 +9,20 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from ddp_suite.errors import UserError
-from ddp_suite.runs.config import Config, upgraded
-from ddp_suite.runs.files import check_format, write_file
+from ddp_suite.runs import upgrade
+from ddp_suite.runs.config import Config
+from ddp_suite.runs.files import write_file
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.records import FORMAT_VERSION, Record
 
 Weights = dict[str, Tensor]
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device)
 
 
 class DamagedFile(UserError):
@@ -74,6 +77,22 @@ def _portable(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _portable(inner) for key, inner in value.items()}
     return [_portable(inner) for inner in value] if isinstance(value, list) else value
+
+
+def loadable(state: Any, where: str) -> Any:
+    """The user's state, which must not make a checkpoint that cannot be opened."""
+    if isinstance(state, np.generic):
+        return state.item()
+    if isinstance(state, dict):
+        return {loadable(key, where): loadable(inner, where) for key, inner in state.items()}
+    if type(state) in (list, tuple, set):
+        return type(state)(loadable(inner, where) for inner in state)
+    if type(state) in _PLAIN or isinstance(state, Tensor):
+        return state
+    raise UserError(
+        f"{where} holds a {type(state).__name__}, with which the run could not be resumed. "
+        "Give only tensors, numbers and text, in lists and dictionaries."
+    )
 
 
 def find_checkpoint(path: Path) -> Path:
@@ -139,12 +158,10 @@ def _load(path: Path, is_foreign: bool = False) -> Any:
 
 def load_checkpoint(path: Path) -> Checkpoint:
     checkpoint = _load(path)
-    check_format(
-        path, checkpoint.get("format_version") if isinstance(checkpoint, dict) else None, FORMAT_VERSION
-    )
+    upgrade.check_format(path, checkpoint.get("format_version") if isinstance(checkpoint, dict) else None)
     if missing := {"model", "classes", "config", "preprocessing"} - set(checkpoint):
         raise DamagedFile(f"{path} is damaged: it lacks {', '.join(sorted(missing))}.")
-    return cast(Checkpoint, checkpoint | {"config": upgraded(checkpoint["config"])})
+    return cast(Checkpoint, upgrade.checkpoint(path, checkpoint))
 
 
 def load_any_weights(path: Path) -> Checkpoint:

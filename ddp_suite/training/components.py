@@ -24,9 +24,10 @@ from ddp_suite.data.uploading import to_device
 from ddp_suite.errors import UserError, some
 from ddp_suite.launch.world import World
 from ddp_suite.models.export import example_input
+from ddp_suite.models.outputs import refuse_probabilities
 from ddp_suite.models.trial import in_working_layout, try_model
-from ddp_suite.tasks import Task
-from ddp_suite.training.callback import Callback
+from ddp_suite.tasks import Classification, MultiLabel, Task
+from ddp_suite.training.callback import BestPicking, Callback, Monitoring, check_hooks
 from ddp_suite.training.optimizers import OptimizerFactory, task_parameters
 from ddp_suite.training.schedules import Schedule, ScheduleSettings
 from ddp_suite.training.settings import TrainerSettings
@@ -64,6 +65,10 @@ class Components:
         scored = self.higher_is_better
         in_training = {f"train_{name}": scored.get(name, False) for name in self.task.training_metrics}
         return {f"val_{name}": higher for name, higher in scored.items()} | in_training
+
+    @property
+    def best_picker(self) -> BestPicking | None:
+        return next((each for each in self.callbacks.values() if isinstance(each, BestPicking)), None)
 
     def order(self, ranks: int) -> Order:
         batch_size = self.settings.global_batch_size(ranks)
@@ -113,11 +118,14 @@ class Components:
         if needs_a_value and monitor.startswith("val_") and "val" not in self.data.splits:
             raise UserError(f"{key}={monitor} needs a val split. Set dataset.val_fraction.")
 
-    def check(self, backend: Backend, ranks: int) -> None:
+    def check(self, backend: Backend, ranks: int, is_new: bool) -> None:
         """What can only be known with the data and the model at hand."""
         self.micro_batches_per_step(ranks)
         self.augment.check(self.data.preprocessing)
-        intensity = try_model(self.model, self.data.preprocessing, len(self.data.classes), backend)
+        check_output = self._check_output if is_new else None
+        intensity = try_model(
+            self.model, self.data.preprocessing, len(self.data.classes), backend, check_output
+        )
         backend.auto_is_fp32 = intensity < backend.hardware.least_intensity_for_16_bits
         if backend.sync_batchnorm and ranks > 1:
             synchronised_classes(self.model)
@@ -128,9 +136,13 @@ class Components:
         optimizer = self.optimizer.build(self.model, self.task, self.order(ranks).batch_size, fused=False)
         self.build_schedule(optimizer, ranks)
         for name, callback in self.callbacks.items():
-            if not isinstance(callback, Callback):
-                raise UserError(f"callbacks.{name} must be a subclass of ddp_suite.callbacks.Callback.")
-            callback._check(f"callbacks.{name}", self)
+            check_hooks(f"callbacks.{name}", callback)
+            if isinstance(callback, Monitoring):
+                self.check_monitor(f"callbacks.{name}.monitor", callback.monitor, callback.needs_the_metric)
+
+    def _check_output(self, output: object) -> None:
+        if type(self.task).probabilities in (Classification.probabilities, MultiLabel.probabilities):
+            refuse_probabilities(self.task.logits(output))
 
     def _freeze_what_gets_no_gradient(self, runtime: Runtime) -> None:
         """Weight decay would wear down a teacher that runs under `no_grad`, and DDP would wait for it."""

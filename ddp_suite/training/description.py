@@ -13,7 +13,7 @@ from ddp_suite.training.components import Components
 def describe_run(components: Components, runtime: Runtime) -> Result:
     ranks, data = runtime.world.size, components.data
     order = components.order(ranks)
-    monitors = (callback._picks_best_by() for callback in components.callbacks.values())
+    picker = components.best_picker
     return {
         "world_size": ranks,
         "backend": runtime.describe(),
@@ -27,7 +27,7 @@ def describe_run(components: Components, runtime: Runtime) -> Result:
         "skipped_files": data.source.skipped_files,
         "image_counts": data.image_counts(),
         "main_metric": components.task.main_metric,
-        "monitor": next(filter(None, monitors), None),
+        "monitor": picker.monitor if picker else None,
         "higher_is_better": components.higher_is_better,
         "folded_fingerprint": data.source.account.folded_fingerprint,
     }

@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -13,13 +13,17 @@ from ddp_suite.backends.runtime import Runtime
 from ddp_suite.data.loader import Batch
 from ddp_suite.data.order import MicroBatch
 from ddp_suite.data.randomness import Purpose, generator_seed
+from ddp_suite.errors import some
+from ddp_suite.models.freezing import held_in_evaluation, start_training
+from ddp_suite.runs.logs import log
 from ddp_suite.tasks import Task
 from ddp_suite.training.added_groups import AddedGroups
 from ddp_suite.training.checkpoint import TrainingState
 from ddp_suite.training.components import Components
 from ddp_suite.training.meter import Meter
-from ddp_suite.training.optimizers import group_steps, load_optimizer_state, prepare_for_skipped_steps
+from ddp_suite.training.optimizers import group_steps, load_optimizer_state, start_momentum_at_zero
 from ddp_suite.training.stopwatch import Stopwatch
+from ddp_suite.training.sync import DdpSync
 
 
 class _Objective(nn.Module):
@@ -38,17 +42,16 @@ class Learner:
         """`state` is from a checkpoint, whose weights the model and the task already have."""
         self._components, self._runtime, self._sync = components, runtime, components.sync
         ranks, factory = runtime.world.size, components.optimizer
-        model, self.task = (
-            runtime.for_training(runtime.place(components.model)),
-            components.task.to(runtime.device),
-        )
+        self._held = held_in_evaluation(components.model)
+        model = start_training(runtime.for_training(runtime.place(components.model)), self._held)
+        self.task = components.task.to(runtime.device)
         runtime.broadcast([*model.state_dict().values(), *self.task.state_dict().values()])
         self._scaler = runtime.loss_scaler()
         # Only a fused optimizer can skip a step without the host's asking the device whether to.
         fused = runtime.can_fuse and not (self._scaler.is_enabled() and factory.dampens)
         optimizer = factory.build(model, self.task, components.order(ranks).batch_size, fused)
         if state:
-            load_optimizer_state(optimizer, state["optimizer"], state.get("group_steps", {}))
+            load_optimizer_state(optimizer, state["optimizer"], state["group_steps"])
         self.model, self.optimizer = runtime.optimize(model, optimizer)
         self.schedule = components.build_schedule(self.optimizer, ranks)
         self._added_groups = AddedGroups(self.optimizer, self.model, self.task)
@@ -69,9 +72,9 @@ class Learner:
         return self._scaler.get_scale()
 
     def restore_added_groups(self, state: TrainingState) -> None:
-        if saved := state.get("added_groups"):
+        if saved := state["added_groups"]:
             self._added_groups.restore(saved)
-            load_optimizer_state(self.optimizer, state["optimizer"], state.get("group_steps", {}))
+            load_optimizer_state(self.optimizer, state["optimizer"], state["group_steps"])
 
     def step(self, step: int, batches: Iterator[tuple[MicroBatch, Batch]], measure_norm: bool) -> None:
         """Nothing here makes the host wait for the device."""
@@ -149,9 +152,7 @@ class Learner:
         """A rank with no images must still join every collective, SyncBatchNorm's too."""
         count = 0 if self._runtime.sync_batchnorm and micro_batch.step_size else 2
         batch = self._components.example_batch(self._runtime, count)
-        # Not worth compiling a graph for.
-        eagerly = torch.compiler.set_stance("force_eager") if self._runtime.compile else nullcontext()
-        with eagerly, self._sync.computing(micro_batch), self._without_effect():
+        with self._eagerly(), self._sync.computing(micro_batch), self._without_effect():
             # On no images SyncBatchNorm sends its input's type, where the other ranks send float32.
             with self._runtime.autocast() if count else nullcontext():
                 loss = self._forward(batch)["loss"]
@@ -173,6 +174,8 @@ class Learner:
 
     def _attach_sync(self) -> None:
         self._synced = self._trainable()
+        if isinstance(self._sync, DdpSync) and self._runtime.world.size > 1:
+            self._sync.expects_unused = self._leaves_some_unused()
         self._forward = self._sync.attach(self._objective, self._runtime, self.stopwatch)
         # DDP rearranges its buckets, and so its sums, after one pass. A resumed run must not differ.
         if self._runtime.world.size > 1:
@@ -180,15 +183,35 @@ class Learner:
             self._sync.finish()
             self._objective.zero_grad()
 
+    def _leaves_some_unused(self) -> bool:
+        """As the loss does an auxiliary head's parameters. DDP would wait for their gradients."""
+        self._objective.zero_grad()
+        with self._eagerly(), self._without_effect():
+            with self._runtime.autocast():
+                loss = self._objective(self._components.example_batch(self._runtime))["loss"]
+            loss.sum().backward()
+        unused = [
+            name for name, p in self._objective.named_parameters() if p.requires_grad and p.grad is None
+        ]
+        self._objective.zero_grad()
+        if unused:
+            log.info("No gradient in a trial step: %s.", some(unused, 3))
+        return self._runtime.world.any(bool(unused))
+
+    def _eagerly(self) -> AbstractContextManager[object]:
+        """A made-up batch is not worth compiling a graph for."""
+        return torch.compiler.set_stance("force_eager") if self._runtime.compile else nullcontext()
+
     def _count_groups(self) -> None:
         self._group_count = len(self.optimizer.param_groups)
-        if self._scaler.is_enabled():
-            prepare_for_skipped_steps(self.optimizer)
+        start_momentum_at_zero(self.optimizer)
 
     def _take_in_added_groups(self) -> None:
         self._count_groups()
         self._added_groups.update()
         if set(self._trainable()) != set(self._synced):  # Some were unfrozen.
+            for part in self._held:
+                start_training(part, [part])
             self._attach_sync()
             gc.collect()  # Frees the earlier DDP wrapper's buckets.
 

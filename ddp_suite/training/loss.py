@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ddp_suite.errors import UserError, some
 
@@ -25,6 +26,18 @@ class CrossEntropy(nn.CrossEntropyLoss):
     ) -> None:
         weights = None if class_weights is None else _weights(class_weights, class_counts)
         super().__init__(weights, reduction="none", label_smoothing=label_smoothing)
+
+    def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """An image weighs what its own class does.
+
+        torch weighs the smoothed share by the classes that it goes to, which pulls every image to the rarest.
+        """
+        if self.weight is None or not self.label_smoothing:
+            return super().forward(logits, targets)
+        losses = functional.cross_entropy(
+            logits, targets, reduction="none", label_smoothing=self.label_smoothing
+        )
+        return losses * (targets @ self.weight if targets.is_floating_point() else self.weight[targets])
 
 
 class BinaryCrossEntropy(nn.BCEWithLogitsLoss):

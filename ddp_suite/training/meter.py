@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 _SCALE = 2**40
 
@@ -18,13 +17,6 @@ class Meter:
     @classmethod
     def of(cls, sums: Mapping[str, float], count: int) -> "Meter":
         return cls({name: round(value * _SCALE) for name, value in sums.items()}, count)
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Meter":
-        if "sums" in state:
-            return cls(**state)
-        # As the first release saved it.
-        return cls({"loss": state["scaled_loss"], "accuracy": state["correct"] * _SCALE}, state["count"])
 
     def __add__(self, other: "Meter") -> "Meter":
         sums = {name: self.sums.get(name, 0) + other.sums.get(name, 0) for name in self.sums | other.sums}

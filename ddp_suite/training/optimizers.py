@@ -152,13 +152,15 @@ def task_parameters(model: nn.Module, task: nn.Module, frozen_too: bool = False)
     }
 
 
-def prepare_for_skipped_steps(optimizer: Optimizer) -> None:
-    """Fused SGD would leave its momentum unset if loss scaling skipped the first step.
+def start_momentum_at_zero(optimizer: Optimizer) -> None:
+    """Fused SGD sets it in its first step, which loss scaling may skip, and some parameters may miss.
 
     Zeros give the same first step, unless it is dampened.
     """
     if isinstance(optimizer, torch.optim.SGD) and optimizer.defaults["fused"]:
-        for group in (group for group in optimizer.param_groups if group["momentum"]):
+        for group in (
+            group for group in optimizer.param_groups if group["momentum"] and not group["dampening"]
+        ):
             for parameter in group["params"]:
                 if optimizer.state[parameter].get("momentum_buffer") is None:
                     optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

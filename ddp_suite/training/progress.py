@@ -29,10 +29,5 @@ class Progress:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Progress":
-        state = dict(state)
-        if "epoch_tally" in state:  # The first release's names.
-            state["epoch_meter"], state["log_meter"] = state.pop("epoch_tally"), state.pop("log_tally")
-            state["learning_rates"] = {"lr": state.pop("learning_rate")}
-            state["epochs"], state["last_epoch"] = len(state["epochs"]), [None, *state["epochs"]][-1]
-        state.update({key: Meter.from_state(state[key]) for key in ("epoch_meter", "log_meter")})
-        return cls(**state)
+        meters: dict[str, Any] = {key: Meter(**state[key]) for key in ("epoch_meter", "log_meter")}
+        return cls(**state | meters)

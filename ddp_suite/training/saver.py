@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ddp_suite.launch.world import World
 from ddp_suite.runs.config import Config
 from ddp_suite.training.callback import Callback
-from ddp_suite.training.checkpoint import Checkpoint, Weights
+from ddp_suite.training.checkpoint import Checkpoint, Weights, loadable
 from ddp_suite.training.components import Components
 from ddp_suite.training.evaluator import Evaluator
 from ddp_suite.training.learner import Learner
@@ -58,7 +58,10 @@ class Saver:
         if self.world.is_leader:
             state = self.learner.state_dict() | {
                 "progress": self.progress.state_dict(),
-                "callbacks": {name: callback.state_dict() for name, callback in self.callbacks.items()},
+                "callbacks": {
+                    name: loadable(callback.state_dict(), f"callbacks.{name}.state_dict()")
+                    for name, callback in self.callbacks.items()
+                },
             }
             trained = self.learner.model.state_dict()
             if any(callback.scored_weights(trained) is not trained for callback in self.callbacks.values()):

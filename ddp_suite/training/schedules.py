@@ -156,7 +156,7 @@ class Schedule:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if isinstance(self._after_warmup, LRScheduler):
             self._torch_groups = state["groups"]
-            if state.get("monitor", "val_loss") == self._monitor:  # Else its best is of another metric.
+            if state["monitor"] == self._monitor:  # Else its best is of another metric.
                 self._after_warmup.load_state_dict(state["scheduler"])
 
     def _tick(self, step: int) -> int:

@@ -7,7 +7,7 @@ import inspect
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -66,6 +66,8 @@ class DdpSync(GradientSync):
     bucket_mb: PositiveFloat = 25
     find_unused_parameters: bool = False
     compress_bf16: bool = False
+    expects_unused: bool = field(default=False, init=False)
+    """A trial step has left some parameters without a gradient."""
 
     def attach(self, model: nn.Module, runtime: Runtime, stopwatch: Stopwatch) -> nn.Module:
         super().attach(model, runtime, stopwatch)
@@ -77,7 +79,7 @@ class DdpSync(GradientSync):
             model,
             process_group=runtime.collectives.group,
             bucket_cap_mb=self.bucket_mb,
-            find_unused_parameters=self.find_unused_parameters,
+            find_unused_parameters=self.find_unused_parameters or self.expects_unused,
             gradient_as_bucket_view=True,
             init_sync=False,  # Every rank has rank 0's weights already.
             **_KEEP_OWN_BUFFERS,

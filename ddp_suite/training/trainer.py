@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from ddp_suite.backends.runtime import Runtime
 from ddp_suite.data.loader import Batch
 from ddp_suite.data.order import MicroBatch
-from ddp_suite.errors import JobError
+from ddp_suite.errors import JobError, UserError
 from ddp_suite.launch.signals import StopRequest
 from ddp_suite.runs.config import Config
 from ddp_suite.runs.folder import RunFolder
@@ -169,7 +169,12 @@ class Trainer:
 
     def save_weights(self, name: str, **details: Any) -> None:
         """Write the weights that would be scored now to `checkpoints/<name>.pt`. Only rank 0 writes."""
-        self.saver.save_weights(name.removesuffix(".pt"), cast(Checkpoint, details))
+        name = name.removesuffix(".pt")
+        if name in ("last", "previous"):
+            raise UserError(
+                f"save_weights({name!r}) would replace what the run resumes from. Use another name."
+            )
+        self.saver.save_weights(name, cast(Checkpoint, details))
         self.writer.wait()
 
     def _train(self) -> None:

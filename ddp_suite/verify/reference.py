@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ddp_suite.backends.runtime import Runtime
+from ddp_suite.models.freezing import held_in_evaluation, start_training
 from ddp_suite.training.components import Components
 from ddp_suite.verify.dropout import NoDropout, turn_off_dropout_layers
 from ddp_suite.verify.stages import Stages, gradient_errors, norm, relative_error, shown
@@ -43,7 +44,8 @@ class Reference:
     def __init__(self, components: Components, ranks: int) -> None:
         """Make it before the job moves the model to its device."""
         self._model, self._task = copy.deepcopy((components.model, components.task))
-        self._whole = nn.ModuleDict({"model": self._model.train(), "task": self._task})
+        start_training(self._model, held_in_evaluation(self._model))
+        self._whole = nn.ModuleDict({"model": self._model, "task": self._task})
         for layer in (layer for layer in self._whole.modules() if isinstance(layer, nn.SyncBatchNorm)):
             bases = (
                 (type(layer), _SerialBatchNorm)

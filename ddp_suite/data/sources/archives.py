@@ -21,6 +21,7 @@ from ddp_suite.data.decoding import Member, reading
 from ddp_suite.data.images import name_and_size
 from ddp_suite.data.labels import Labels
 from ddp_suite.data.packed import MOST_IMAGE_BYTES, Container, PackedImages, read_span
+from ddp_suite.data.pruning import Lease
 from ddp_suite.data.sources.listing import DEEPEST, Folder, is_visible
 from ddp_suite.data.sources.text import to_text
 from ddp_suite.errors import UserError
@@ -49,8 +50,8 @@ def indexing(path: Path) -> Iterator[None]:
 
 
 class Members(Container):
-    def __init__(self, path: Path, spans: Sequence[Span]) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, spans: Sequence[Span], lease: Lease | None = None) -> None:
+        super().__init__(path, lease)
         self._names = np.array([os.fsencode(name) for name, _, _ in spans], dtype=bytes)
         self._spans = np.array([span[1:] for span in spans], dtype=np.int64).reshape(-1, 2)
 
@@ -68,8 +69,8 @@ class Members(Container):
 
 
 class Tar(Members):
-    def __init__(self, path: Path, spans: Sequence[Span], plain: Path) -> None:
-        super().__init__(path, spans)
+    def __init__(self, path: Path, spans: Sequence[Span], plain: Path, lease: Lease) -> None:
+        super().__init__(path, spans, lease)
         self._plain = plain
 
     def read(self, row: int) -> bytes:
@@ -102,7 +103,7 @@ def plain_tar(path: Path, cache: Cache) -> Path:
         return copy
     raise UserError(
         f"{path} is compressed, so it cannot be read at random. Decompress it to a plain .tar, "
-        "or leave loader.cache on and give loader.cache_dir room for a copy."
+        "or leave loader.cache on, with room for a copy in loader.cache_dir and loader.cache_limit_gb."
     )
 
 
@@ -182,7 +183,7 @@ def open_archive(path: Path, cache: Cache) -> Folder:
             spans = cache.remembered(
                 f"{path.absolute()} tar", "spans", Container(path).stamp, lambda: tar_spans(plain)
             )
-            members = Tar(path, spans, plain)
+            members = Tar(path, spans, plain, cache.lease)
     rows: dict[str, int] = {}
     folders = {str(path): _ArchiveFolder(str(path), members, rows)}
     parts_by_row = {

@@ -82,7 +82,7 @@ def list_arrays(path: Path) -> list[Array]:
 
 class ArrayRows(Container):
     def __init__(self, array: Array, channel_axis: str | None, cache: Cache) -> None:
-        super().__init__(array.path)
+        super().__init__(array.path, cache.lease)
         self.stamp, self._key = f"{self.stamp} {array.key} {channel_axis}", array.key
         self._source, sides = (array.path, array.key), array.shape[1:]
         if np.prod(sides, dtype=float) > 4 * MAX_PIXELS:
@@ -109,7 +109,7 @@ class ArrayRows(Container):
             return copy
         raise ValueError(
             "a large .npz cannot be read at random. Unzip it to .npy files, "
-            "or leave loader.cache on and give loader.cache_dir room for a copy"
+            "or leave loader.cache on, with room for a copy in loader.cache_dir and loader.cache_limit_gb"
         )
 
     def name(self, row: int) -> str:

@@ -107,7 +107,7 @@ class _Column(Container):
     """Read a row group at a time. If those are large, the images are read from a copy in the cache."""
 
     def __init__(self, path: Path, file: Any, column: str, cache: Cache) -> None:
-        super().__init__(path)
+        super().__init__(path, cache.lease)
         self.stamp, self._column, self._copy = f"{self.stamp} {column}", column, None
         groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
         self._starts = np.cumsum([0, *(group.num_rows for group in groups)])

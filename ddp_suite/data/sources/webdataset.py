@@ -46,7 +46,7 @@ def webdataset(
                 stamp,
                 partial(_index, plain, wanted, split in (None, "train")),
             )
-            images = Tar(path, [sample[:3] for sample in index], plain)
+            images = Tar(path, [sample[:3] for sample in index], plain, cache.lease)
         labels, marks, groups = ([sample[place] for sample in index] for place in (3, 4, 5))
         shards.append(
             Shard(

@@ -10,15 +10,16 @@ from torch import nn
 from ddp_suite.backends import Backend, auto
 from ddp_suite.callbacks import Callback, MLflow
 from ddp_suite.checking import checked_arguments, settings
-from ddp_suite.data import arrays, digits, folder, parquet, webdataset
+from ddp_suite.data import arrays, folder, parquet, webdataset
 from ddp_suite.data.builder import DataBuilder, DatasetSettings, LoaderSettings
 from ddp_suite.data.cache import Cache
 from ddp_suite.errors import UserError
+from ddp_suite.jobs.building.idle_keys import refuse_idle_keys
 from ddp_suite.jobs.building.targets import Target, find_target
 from ddp_suite.models import timm
-from ddp_suite.runs.config import FOLDER_KEYS, Config
+from ddp_suite.runs.config import Config
+from ddp_suite.runs.credentials import revealed
 from ddp_suite.runs.job import Job
-from ddp_suite.runs.logs import log
 from ddp_suite.tasks import Metric
 from ddp_suite.tracking.background import BackgroundSender
 from ddp_suite.tracking.destination import Destination
@@ -27,10 +28,16 @@ from ddp_suite.training.optimizers import OptimizerFactory
 from ddp_suite.training.schedules import ScheduleSettings
 
 _OFFERED_TO_A_MODEL = ("num_classes", "in_channels", "image_size", "image_shape", "has_weights")
+_PASS_NUM_CLASSES_ON = ("torchvision.", "timm.")
+_FOLDER_KEYS: Config = {
+    "columns": dict.fromkeys(("file", "label", "split", "group")),
+    **dict.fromkeys(("encoding", "classes", "class_depth")),
+}
 
 
 def instantiate_parts(job: Job, sender: BackgroundSender) -> Parts:
     config = job.config
+    refuse_idle_keys(job)
     optimizer = find_target("optimizer", config["optimizer"], offered=["params"], shared=OptimizerFactory)
     scheduler = find_target("scheduler", config["scheduler"], offered=["optimizer"], shared=ScheduleSettings)
     destination = settings(Destination, "mlflow", config["mlflow"])
@@ -72,11 +79,14 @@ def data_builder(job: Job) -> DataBuilder:
     if section.get("root") is None:
         raise UserError("dataset.root needs a value: add dataset.root=FOLDER to the command.")
     if "labels" in section:  # The option `folder` with another `_target_` is not handed keys that are unset.
-        section = {k: v for k, v in section.items() if k not in FOLDER_KEYS or v != FOLDER_KEYS[k]}
+        section = {k: v for k, v in section.items() if k not in _FOLDER_KEYS or v != _FOLDER_KEYS[k]}
     wanted = settings(DatasetSettings, "dataset", section)
     target = find_target("dataset", section, shared=DatasetSettings, offered=["root"])
-    if target.function is digits and Path(wanted.root).name != DatasetSettings.root:
-        log.warning("dataset=digits does not read dataset.root. For your own images, add dataset=folder.")
+    if "dataset.root" in job.typed and "root" not in inspect.signature(target.function).parameters:
+        raise UserError(
+            f"dataset.root has no effect, since {section['_target_']} does not read it. "
+            "For your own images, add dataset=folder."
+        )
     name = f"{section['_target_']} {wanted.root} {target.arguments}{section.get('_args_', '')}"
 
     multilabel = getattr(task_target(job.config["task"]).function, "is_multilabel", False)
@@ -84,7 +94,8 @@ def data_builder(job: Job) -> DataBuilder:
     def read(cache: Cache) -> object:
         is_ours = target.function in (folder, webdataset, parquet, arrays)  # A user's `cache` means another.
         return target(
-            root=Path(wanted.root), **({"cache": cache, "multilabel": multilabel} if is_ours else {})
+            root=Path(revealed(wanted.root, "dataset.root")),
+            **({"cache": cache, "multilabel": multilabel} if is_ours else {}),
         )
 
     return DataBuilder(
@@ -115,8 +126,9 @@ class ModelBuilder:
         parameters = inspect.signature(self.target.function).parameters
         if has_weights and arguments.get("pretrained") and "has_weights" not in parameters:
             arguments["pretrained"] = False
-        if "num_classes" not in parameters and any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-            arguments["num_classes"] = class_count  # As torchvision's builders take it.
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        if takes_any and self.target.function.__module__.startswith(_PASS_NUM_CLASSES_ON):
+            arguments["num_classes"] = class_count
         target = replace(self.target, arguments=arguments)
         size = min(shape) if shape else None
         model = target(

@@ -11,7 +11,7 @@ from ddp_suite.data.sources.classes import listed_classes
 from ddp_suite.errors import UserError, some
 from ddp_suite.jobs.building.from_config import ModelBuilder
 from ddp_suite.models.imagenet_classes import class_namings
-from ddp_suite.models.weights import are_for_colour, head_size, load_weights
+from ddp_suite.models.weights import are_for_colour, head_size, load_weights, own_preprocessing
 from ddp_suite.runs.config import Config
 from ddp_suite.runs.logs import log
 from ddp_suite.training.checkpoint import Checkpoint, find_checkpoint, load_any_weights, load_checkpoint
@@ -30,7 +30,7 @@ def checkpoint_of(config: Config, data: tuple[DataBuilder, Source] | None = None
     # The first model tells what the weights are. Only then can the one that fits them be built.
     first = build(None, 3, wanted.shape if config["model"].get("pretrained") else _ANY_SHAPE, bool(path))
     state = found.get("model") or first.state_dict()
-    count, known = head_size(first, state, origin), getattr(first, "preprocessing", None)
+    count, known = head_size(first, state, origin), own_preprocessing(first)
     known = Preprocessing(**found["preprocessing"]) if "preprocessing" in found else known
     preprocessing = _preprocessing(known, wanted, data, path)
     model = build(count, preprocessing.channels, preprocessing.shape, True)

@@ -12,6 +12,7 @@ from hydra.utils import get_object, instantiate
 
 from ddp_suite.checking import checked_arguments, unbound_parameters
 from ddp_suite.errors import JobError, UserError, import_extra
+from ddp_suite.runs.credentials import revealed
 
 HYDRA_KEYS = ("_target_", "_args_", "_convert_", "_recursive_", "_partial_")
 logging.getLogger("hydra.utils").disabled = True  # It would log each error that we go on to explain.
@@ -81,7 +82,8 @@ def find_target(
         f.name for f in fields(shared or Target) if (f.default, f.default_factory) != (MISSING, MISSING)
     )
     others = list(defaulted) if shared else []
-    arguments = {key: value for key, value in section.items() if key not in (*HYDRA_KEYS, *others)}
+    section = revealed({key: value for key, value in section.items() if key not in others}, where)
+    arguments = {key: value for key, value in section.items() if key not in HYDRA_KEYS}
     unbound = unbound_parameters(function, len(section.get("_args_", ())), [*arguments, *offered])
     is_the_object = scores and not inspect.isclass(function) and len(unbound) >= 2
     nested = [key for key, value in arguments.items() if has_target(value)]

@@ -24,13 +24,14 @@ from ddp_suite.tracking.destination import Destination
 from ddp_suite.training.description import describe_setting
 
 _MEASURES = {"loader": loader.measure, "sync": sync.measure, "scaling": scaling.measure}
+_FILES = ("bench.json", "bench.png", "environment.json", "mlflow.json")
 
 
 def bench(typed: list[str], process: Process) -> int:
     kind, *rest = typed or [""]
     if kind not in _MEASURES:
         raise UserError(f"Say which benchmark, as in `ddp-suite bench loader`. {suggest(kind, _MEASURES)}")
-    job = trial_job(f"bench {kind}", rest, asdict(BenchSettings()))
+    job = trial_job(f"bench {kind}", rest, asdict(BenchSettings()), _FILES)
     destination, folder = settings(Destination, "mlflow", job.config["mlflow"]), BenchFolder(job.folder.path)
     status = run_job(job, BenchWork, process)[1].exit_status
     if process.placement.is_leader and not status:

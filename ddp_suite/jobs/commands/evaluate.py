@@ -15,7 +15,14 @@ from ddp_suite.data import Source
 from ddp_suite.data.builder import DatasetSettings
 from ddp_suite.jobs.building.from_config import data_builder, instantiate_backend
 from ddp_suite.jobs.building.published import checkpoint_of
-from ddp_suite.jobs.commands.trained import REQUIRED, Trained, origin, trained_model, trained_task
+from ddp_suite.jobs.commands.trained import (
+    REQUIRED,
+    Trained,
+    check_outputs,
+    origin,
+    trained_model,
+    trained_task,
+)
 from ddp_suite.jobs.config.composing import fresh_folder
 from ddp_suite.jobs.config.search_path import shipped
 from ddp_suite.jobs.process import Process
@@ -26,13 +33,14 @@ from ddp_suite.models.trial import try_model
 from ddp_suite.reports.classes import class_table, write_class_report
 from ddp_suite.reports.scores import describe_score
 from ddp_suite.reports.sheets import draw_sheet
+from ddp_suite.runs import outputs
 from ddp_suite.runs.config import Config
 from ddp_suite.runs.files import write_json
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.job import Job
 from ddp_suite.runs.logs import JobLog, log
 from ddp_suite.runs.records import FORMAT_VERSION
-from ddp_suite.training.evaluation import Passes, score
+from ddp_suite.training.evaluation import Passes, Score, score
 from ddp_suite.training.predictions import mistakes, write_predictions
 from ddp_suite.training.scored_split import split_to_score
 from ddp_suite.training.settings import TrainerSettings
@@ -54,8 +62,15 @@ def evaluate(typed: list[str], process: Process) -> int:
     work = partial(
         EvaluationWork, inherits_subset=is_inherited and not trained.arguments.value("dataset.max_images")
     )
-    job = Job(config, RunFolder(Path(config["output"]).absolute()), trained.arguments.command)
+    folder = RunFolder(Path(config["output"]).absolute())
+    typed_root = frozenset({"dataset.root"} if trained.arguments.value("dataset.root") else ())
+    job = Job(config, folder, trained.arguments.command, _with_free_outputs, typed=typed_root)
     return run_job(job, work, process)[1].exit_status
+
+
+def _with_free_outputs(job: Job) -> Job:
+    check_outputs(outputs.of_evaluation(job.folder.path), job.config)
+    return job
 
 
 def _stored_dataset(trained: Trained) -> Config:
@@ -101,17 +116,20 @@ class EvaluationWork(Work):
         with closing(Passes(loader, self._batch_size, runtime.world)) as passes:
             found = score(model, task, passes, runtime)
         if runtime.world.is_leader:
-            record = {"format_version": FORMAT_VERSION, "checkpoint": origin(self._job.config)}
-            used = {"world_size": runtime.world.size, "backend": runtime.describe()}
-            write_json(folder / "evaluation.json", record | {"split": self._split} | found.metrics | used)
-            if labels := found.true_and_predicted():
-                write_class_report(folder, self._split, task.classes, *labels)
-                log.info("%s", class_table(task.classes, *labels))
-            scored, prepared = {self._split: found}, self._data
-            write_predictions(folder, scored, prepared, task.classes)
-            draw_sheet(
-                folder / "mistakes.png", mistakes(scored, prepared, task.classes), prepared.preprocessing
-            )
+            with outputs.of_evaluation(folder).writing():
+                self._write(folder, found, runtime)
             scores = describe_score(found.metrics, found.metrics)
             log.info("%s: %s\nFolder: %s", self._split.capitalize(), scores, folder)
         return 0
+
+    def _write(self, folder: Path, found: Score, runtime: Runtime) -> None:
+        classes = self._task.classes
+        record = {"format_version": FORMAT_VERSION, "checkpoint": origin(self._job.config)}
+        used = {"world_size": runtime.world.size, "backend": runtime.describe()}
+        write_json(folder / "evaluation.json", record | {"split": self._split} | found.metrics | used)
+        if labels := found.true_and_predicted():
+            write_class_report(folder, self._split, classes, *labels)
+            log.info("%s", class_table(classes, *labels))
+        scored = {self._split: found}
+        write_predictions(folder, scored, self._data, classes)
+        draw_sheet(folder / "mistakes.png", mistakes(scored, self._data, classes), self._data.preprocessing)

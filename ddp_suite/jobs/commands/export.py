@@ -6,9 +6,10 @@ from ddp_suite.backends import CpuGloo
 from ddp_suite.data import Preprocessing
 from ddp_suite.errors import UserError
 from ddp_suite.jobs.building.published import checkpoint_of
-from ddp_suite.jobs.commands.trained import REQUIRED, Trained, trained_model
+from ddp_suite.jobs.commands.trained import REQUIRED, Trained, check_outputs, trained_model
 from ddp_suite.models.export import Handover, save_onnx, save_safetensors
 from ddp_suite.runs.logs import log
+from ddp_suite.runs.outputs import Outputs
 
 
 def export(typed: list[str]) -> int:
@@ -18,12 +19,15 @@ def export(typed: list[str]) -> int:
     save = {".onnx": save_onnx, ".safetensors": save_safetensors}.get(output.suffix.lower())
     if save is None:
         raise UserError(f"output={output} must end in .onnx or .safetensors.")
+    outputs = Outputs("export", [output])
+    check_outputs(outputs, config)
     checkpoint = trained.checkpoint or checkpoint_of(config)
     model, found = trained_model(config, checkpoint, CpuGloo(channels_last=False)), checkpoint.get("task", {})
     thresholds = found["thresholds"].tolist() if "thresholds" in found else None
-    save(
-        Handover(model, Preprocessing(**checkpoint["preprocessing"]), checkpoint["classes"], thresholds),
-        output,
+    handover = Handover(
+        model, Preprocessing(**checkpoint["preprocessing"]), checkpoint["classes"], thresholds
     )
+    with outputs.writing():
+        save(handover, output)
     log.info("Wrote %s. Its metadata holds the classes and the preprocessing.", output)
     return 0

@@ -12,11 +12,12 @@ from ddp_suite.data.builder import DatasetSettings
 from ddp_suite.errors import UserError
 from ddp_suite.jobs.building.from_config import instantiate_backend
 from ddp_suite.jobs.building.published import checkpoint_of
-from ddp_suite.jobs.commands.trained import REQUIRED, Trained, trained_model, trained_task
+from ddp_suite.jobs.commands.trained import REQUIRED, Trained, check_outputs, trained_model, trained_task
 from ddp_suite.jobs.config.search_path import shipped
 from ddp_suite.launch.placement import Placement
 from ddp_suite.runs.files import write_csv
 from ddp_suite.runs.logs import log
+from ddp_suite.runs.outputs import Outputs
 from ddp_suite.training.labelling import files_to_label, label_files
 
 
@@ -28,8 +29,11 @@ def predict(typed: list[str]) -> int:
     )
     runners_up = checked_value("runners_up", config["runners_up"], NonNegativeInt)
     batch_size = checked_value("batch_size", config["batch_size"], PositiveInt)
-    if Path(config["output"]).suffix.lower() != ".csv":
-        raise UserError(f"output={config['output']} must be a .csv file.")
+    output = Path(config["output"])
+    if output.suffix.lower() != ".csv":
+        raise UserError(f"output={output} must be a .csv file.")
+    outputs = Outputs("predict", [output])
+    check_outputs(outputs, config)
     checkpoint, given = trained.checkpoint or checkpoint_of(config), {"value_range": config["value_range"]}
     preprocessing = Preprocessing(**checkpoint["preprocessing"])
     if value_range := settings(DatasetSettings, "predict", given).value_range:
@@ -42,6 +46,7 @@ def predict(typed: list[str]) -> int:
         used = runtime.describe()
         log.info("Device: %s (%s) | precision %s", used["device"], used["device_name"], used["precision"])
         rows = label_files(model, task, files, preprocessing, runtime, batch_size, runners_up)
-    write_csv(Path(config["output"]), rows)
-    log.info("Wrote %d predictions to %s", len(files), config["output"])
+    with outputs.writing():
+        write_csv(output, rows)
+    log.info("Wrote %d predictions to %s", len(files), output)
     return 0

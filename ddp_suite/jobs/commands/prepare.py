@@ -20,6 +20,7 @@ from ddp_suite.reports.sheets import COLUMNS, draw_sheet
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.job import Job
 from ddp_suite.runs.logs import log
+from ddp_suite.runs.outputs import Outputs
 from ddp_suite.tracking.background import BackgroundSender
 from ddp_suite.training.assembly import assemble
 from ddp_suite.training.components import Components
@@ -30,9 +31,13 @@ _HOW_READ = {FileImages: "read from files", PackedImages: "read in place", Array
 def prepare(typed: list[str]) -> int:
     """The backend is not checked: a login node seldom has the job's devices."""
     arguments = read_arguments("prepare", typed)
-    job = Job(training_config(arguments.overrides), RunFolder(Path()), arguments.command)
+    config, keys = training_config(arguments.overrides)
+    job = Job(config, RunFolder(Path()), arguments.command, typed=keys)
+    sheet = Path(arguments.value("hydra.run.dir") or fresh_folder("prepare"), "samples.png")
+    outputs = Outputs("prepare", [sheet])
+    outputs.refuse_to_replace("Choose another hydra.run.dir.")
     parts = instantiate_parts(job, BackgroundSender())
-    source = parts.data.training_source()
+    source = parts.data.training_source(job.typed)
     if not parts.data.settings.skip_broken:
         _refuse_broken_files(source)
     components = assemble(job, parts, CpuGloo(channels_last=False), 1, source)
@@ -41,10 +46,10 @@ def prepare(typed: list[str]) -> int:
         how = _HOW_READ.get(type(images), "read from its Dataset")
         log.info("%s: %s images, %s", name, f"{len(images):,}", "cached" if data.is_cached(name) else how)
     log.info("%s", "\n".join(data.account()))
-    sheet = Path(arguments.value("hydra.run.dir") or fresh_folder("prepare"), "samples.png")
     sections = {_title(split): _samples(components, split) for split in data.splits}
     try:
-        draw_sheet(sheet, sections, data.preprocessing)
+        with outputs.writing():
+            draw_sheet(sheet, sections, data.preprocessing)
         log.info("Samples, as the model will see them: %s", sheet)
     except JobError as error:  # The working folder may be read-only, and all else is ready.
         log.warning("%s", error)

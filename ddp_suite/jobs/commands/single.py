@@ -1,6 +1,7 @@
 """One training job, new or resumed, as Hydra's task function runs it."""
 
 import sys
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,8 +16,8 @@ from ddp_suite.jobs.config.composing import compose
 from ddp_suite.jobs.config.errors import explaining_config_errors
 from ddp_suite.jobs.config.given import changes_to_stored, escaped, use_stored_config
 from ddp_suite.jobs.config.hydra_callback import JobFailed
-from ddp_suite.jobs.config.resolving import job_config
-from ddp_suite.jobs.config.search_path import hydra_runtime
+from ddp_suite.jobs.config.resolving import job_config, typed_keys
+from ddp_suite.jobs.config.search_path import hydra_runtime, job_overrides
 from ddp_suite.jobs.process import Process
 from ddp_suite.launch.importing import importing_for_good
 from ddp_suite.launch.local import Ending
@@ -30,7 +31,7 @@ from ddp_suite.tracking.background import finish_tracking
 from ddp_suite.tracking.destination import Destination
 
 
-def read_job(composed: DictConfig, command: str) -> Job:
+def read_job(composed: DictConfig, command: str, swept: Collection[str] = ()) -> Job:
     node = HydraConfig.get()
     with explaining_config_errors():
         config = job_config(composed, node)
@@ -39,7 +40,8 @@ def read_job(composed: DictConfig, command: str) -> Job:
     claim = resuming.continued_run if config["resume"] else resuming.new_run
     config["resume"] = None
     folder = RunFolder(Path(hydra_runtime(node)["output_dir"]))
-    return Job(config, folder, command, claim, given=flatten(without_free_keys(config)))
+    typed = typed_keys(composed, job_overrides(node), swept)
+    return Job(config, folder, command, claim, given=flatten(without_free_keys(config)), typed=typed)
 
 
 def train_job(job: Job, process: Process) -> tuple[Job, Ending]:
@@ -92,7 +94,8 @@ class SingleRun:
         try:
             if self._process.placement.is_leader:
                 run = resuming.run_to_resume(path)
-                stored, picked = run.read_config(), parse(typed.get("callbacks", "callbacks=[]")).value()
+                stored = resuming.config_after_a_move(run)
+                picked = parse(typed.get("callbacks", "callbacks=[]")).value()
                 added = [picked] if isinstance(picked, str) else picked if isinstance(picked, list) else []
                 use_stored_config(stored, [*arguments.added_callbacks, *map(str, added)], arguments.overrides)
                 changes = [t for t in arguments.overrides if not t.startswith(("resume=", "callbacks="))]

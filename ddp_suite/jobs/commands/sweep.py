@@ -7,7 +7,8 @@ import secrets
 import signal
 import sys
 import time
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +23,7 @@ from ddp_suite.jobs.config.arguments import Arguments, parse
 from ddp_suite.jobs.config.composing import grid_size, most_ranks, swept_keys
 from ddp_suite.jobs.config.hydra_callback import JobFailed
 from ddp_suite.jobs.config.resolving import resolved
-from ddp_suite.jobs.config.search_path import hydra_runtime, shipped
+from ddp_suite.jobs.config.search_path import hydra_runtime, job_overrides, shipped
 from ddp_suite.jobs.process import Process
 from ddp_suite.launch.local import Ending, in_child
 from ddp_suite.launch.requeueing import hearing_signals, requeue_if_preempted
@@ -30,12 +31,13 @@ from ddp_suite.launch.sharing import share_of_host
 from ddp_suite.launch.watchdog import Sign
 from ddp_suite.reports.outcome import announce_sweep
 from ddp_suite.runs import resuming
-from ddp_suite.runs.config import as_typed, hide_credentials
+from ddp_suite.runs.config import as_typed
+from ddp_suite.runs.credentials import hide_credentials
 from ddp_suite.runs.environment import installed_version
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.job import Job
 from ddp_suite.runs.logs import log, log_to_console
-from ddp_suite.runs.records import Result, blank_result, higher_is_better
+from ddp_suite.runs.records import Result, higher_is_better
 from ddp_suite.runs.sweep import SweepFolder
 from ddp_suite.tracking.background import finish_tracking, undelivered
 from ddp_suite.tracking.destination import Destination
@@ -69,14 +71,6 @@ class Sweep:
                 "plain grid. Start other sweepers and Hydra launchers without it, and set backend.nproc."
             )
         _check_study_storage(sweeper)
-        if RunFolder(path).holds_run():
-            raise UserError(f"{path} holds a single run. Choose another hydra.sweep.dir.")
-        # Hydra copies the config to multirun.yaml, but an interpolation only as it is written.
-        uri = str(first.mlflow.tracking_uri)
-        if hide_credentials(uri) != uri and not OmegaConf.is_interpolation(first.mlflow, "tracking_uri"):
-            raise UserError(
-                "A sweep would save the password in mlflow.tracking_uri. Export MLFLOW_TRACKING_URI."
-            )
         sections = resolved(first, Path.cwd(), only=("mlflow", "sweep"))
         self._settings = settings(SweepSettings, "sweep", sections["sweep"])
         self._destination = settings(Destination, "mlflow", sections["mlflow"])
@@ -89,11 +83,18 @@ class Sweep:
         self._check_objective(Result())
         if self._side_by_side < 1:
             raise UserError("Say how many jobs share the host's cores and devices: hydra.launcher.n_jobs=2.")
-        if placement.is_leader:
-            name = self._destination.run_name or f"sweep {', '.join(self._swept_keys) or path.name}"
-            started = self._folder.read().get("started", time.time())
-            self._folder.update(name=name, status="running", command=arguments.command, started=started)
-            self._folder.index_earlier_runs(self._launch)
+
+    @contextmanager
+    def holding_its_folder(self) -> Iterator[None]:
+        """Two sweeps at once would give their jobs the same folders."""
+        folder = self._folder
+        folder.refuse_files_in_the_way()
+        with RunFolder(folder.path).locked():
+            name = self._destination.run_name or f"sweep {', '.join(self._swept_keys) or folder.path.name}"
+            started = folder.read().get("started", time.time())
+            folder.update(name=name, status="running", command=self._command, started=started)
+            folder.index_earlier_runs(self._launch)
+            yield
 
     def _check_objective(self, result: Result) -> None:
         """A job's result says which way is better for a metric that we do not know."""
@@ -125,7 +126,7 @@ class Sweep:
     def _run_job(self, composed: DictConfig, process: Process) -> float:
         node, is_leader = HydraConfig.get(), process.placement.is_leader
         log_to_console(is_leader)
-        given = {parse(text).key_or_group: parse(text).value() for text in node.overrides.task}
+        given = {parse(text).key_or_group: parse(text).value() for text in job_overrides(node)}
         swept = (f"{key}={as_typed(given[key])}" for key in self._swept_keys if key in given)
         name = hide_credentials(" ".join(swept))
         log.info("\nJob %d: %s", node.job.num, name)
@@ -136,7 +137,7 @@ class Sweep:
             if "sync.shards" not in given and shards == shipped("sync/exact")["shards"] < self._most_ranks:
                 composed.sync.shards = self._most_ranks
                 log.info("sync.shards=%d, for the most ranks in this sweep.", self._most_ranks)
-            job = read_job(composed, self._command)
+            job = read_job(composed, self._command, self._swept_keys)
             sweep_id = self._folder.read().get("id")
             job = replace(job, claim=resuming.continued_run, name=name, sweep_id=sweep_id)
             if is_leader and self._process:
@@ -155,8 +156,8 @@ class Sweep:
         except JobError as refusal:
             log.error("%s", error := refusal)
             ending = Ending(refusal.exit_status)
-            if is_leader and job.config:
-                self._record_refusal(job, str(refusal), process)
+            if is_leader and job.config and self._folder.record_refusal(job, str(refusal)):
+                process.sender.follow(job.folder.path, self._destination)
         if job.is_done:
             log.info("Already finished, in %s.", job.folder.path)
             if is_leader and undelivered(job.folder):
@@ -167,15 +168,6 @@ class Sweep:
         if ending.exit_status:
             raise self._scored(JobFailed(str(error)) if error else failure(job, ending))
         return self._objective(job.folder.read_result()) if is_leader else 0.0
-
-    def _record_refusal(self, job: Job, error: str, process: Process) -> None:
-        """A job that could not start still has its row in the summary and its child in MLflow."""
-        if not job.folder.holds_run() or not job.folder.read_result().get("steps"):
-            job.folder.write_config(job.config)
-            identity: Result = {"name": job.run_name(), "sweep_id": job.sweep_id, "started": job.started}
-            result = job.folder.read_result() or blank_result() | identity
-            job.folder.write_result(result | {"status": "failed", "error": error})
-            process.sender.follow(job.folder.path, self._destination)
 
     def _scored(self, error: JobFailed) -> JobFailed:
         error.objective = -_WORST if "maximize" in self._direction else _WORST
@@ -239,7 +231,10 @@ def _data_fingerprint(job: Job, process: Process) -> str:
 
     def read() -> str:
         torch.set_num_threads(1)  # A thread pool would hang in a fork.
-        child, builder = process.for_own_rank(process.placement), data_builder(job)
+        child, builder = (
+            process.for_own_rank(process.placement),
+            data_builder(replace(job, typed=frozenset())),
+        )
         with child.watched(timeout), child.watchdog.during("reading the data"):
             return builder.cut(builder.read()).fingerprint()
 

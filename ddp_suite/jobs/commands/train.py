@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,8 +40,10 @@ def train(typed: list[str], process: Process) -> int:
             return main() or 0
     first, is_sweep = compose(arguments.overrides), "--multirun" in arguments.flags
     key = "hydra.sweep.dir" if is_sweep else "hydra.run.dir"
-    with _output_folder(first, key, process.placement.is_leader) as folder:
+    with _output_folder(first, key, process.placement.is_leader) as folder, ExitStack() as held:
         runner = Sweep(folder, first, arguments, process) if is_sweep else single
+        if isinstance(runner, Sweep) and process.placement.is_leader:
+            held.enter_context(runner.holding_its_folder())
         try:
             with suppress(SweepStopped), _as_command_line(arguments, f"{key}={quote(escaped(str(folder)))}"):
                 main()

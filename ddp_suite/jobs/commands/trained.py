@@ -24,6 +24,8 @@ from ddp_suite.jobs.config.search_path import shipped
 from ddp_suite.models.trial import try_model
 from ddp_suite.models.weights import load_weights
 from ddp_suite.runs.config import CLASSIFICATION, GROUPS, MULTILABEL, Config
+from ddp_suite.runs.credentials import holds_secret
+from ddp_suite.runs.outputs import OVERWRITE_OR_MOVE, Outputs
 from ddp_suite.tasks import Task
 from ddp_suite.tasks.task import Loss
 from ddp_suite.training import BinaryCrossEntropy, CrossEntropy
@@ -54,7 +56,7 @@ class Trained:
         keys = {text: parse(text).key_or_group.partition(".")[0] for text in self.arguments.overrides}
         own = [text for text, key in keys.items() if key in ("model", "weights", "experiment")]
         with explaining_config_errors(own):
-            config = training_config(own)
+            config, _ = training_config(own)
         if not (config["weights"] or config["model"].get("pretrained")):
             raise UserError(
                 "checkpoint needs a value: add checkpoint=RUN_DIR_OR_FILE to the command. "
@@ -104,7 +106,13 @@ class Trained:
 
     def configure(self, **own: Any) -> Config:
         """The overrides, applied to the stored model and to the command's own keys and sections."""
+        own["overwrite"] = False
         own["model"] = self.section("model", [f"ddp_suite.models.{name}" for name in models.__all__])
+        if holds_secret(own) and not self._is_trusted:
+            raise UserError(
+                "The checkpoint's settings ask for a secret from your environment. "
+                "If you trust its author, add trust=true."
+            )
         groups, defaults = [group for group in GROUPS if group in own], shipped("config")
         if not self.checkpoint:
             own.setdefault("dataset", dict.fromkeys(_PREPARING))
@@ -125,10 +133,15 @@ class Trained:
                 + ", with the same arguments."
             )
         # A model that was trained in fp32 is not scored in bf16 by default.
-        trained_in = (self.checkpoint or {}).get("precision", self.stored["backend"]["precision"])
+        trained_in = (self.checkpoint or self.stored["backend"])["precision"]
         if config.get("backend", {}).get("precision") == "auto" and trained_in == "fp32":
             config["backend"]["precision"] = "fp32"
         return config
+
+
+def check_outputs(outputs: Outputs, config: Config) -> None:
+    if not checked_value("overwrite", config["overwrite"], bool):
+        outputs.refuse_to_replace(OVERWRITE_OR_MOVE)
 
 
 def origin(config: Config) -> str:

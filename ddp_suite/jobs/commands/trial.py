@@ -1,5 +1,7 @@
 """What `bench` and `verify` share: a training job's settings, with a section of their own."""
 
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from ddp_suite.errors import UserError
@@ -8,23 +10,29 @@ from ddp_suite.jobs.config.resolving import training_config
 from ddp_suite.runs.config import Config, flatten, without_free_keys
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.job import Job
+from ddp_suite.runs.outputs import Outputs
 
 
-def trial_job(command: str, typed: list[str], defaults: Config) -> Job:
-    """The section is named after the command's first word, and the job after its last."""
+def trial_job(command: str, typed: list[str], defaults: Config, files: Sequence[str]) -> Job:
+    """The section is named after the command's first word, and the job after its last.
+
+    `files` are those that it writes.
+    """
     words = command.split()
     arguments = read_arguments(command, typed, {words[0]: defaults})
-    config = training_config(arguments.overrides)
+    config, keys = training_config(arguments.overrides)
     if config["resume"]:
         raise UserError(f"`{command}` has nothing to resume. Give the run's overrides instead.")
     folder = RunFolder(Path(arguments.value("hydra.run.dir") or fresh_folder("_".join(words))).absolute())
     given = flatten(without_free_keys(config) | {words[0]: config[words[0]]})
-    return Job(config, folder, arguments.command, _in_free_folder, given=given, name=words[-1])
+    claim = partial(_in_free_folder, Outputs(words[0], [folder.path / name for name in files]))
+    return Job(config, folder, arguments.command, claim, given=given, typed=keys, name=words[-1])
 
 
-def _in_free_folder(job: Job) -> Job:
+def _in_free_folder(outputs: Outputs, job: Job) -> Job:
     if job.folder.holds_run():
         raise UserError(
             f"{job.folder.path} already holds a run or a benchmark. Choose another hydra.run.dir."
         )
+    outputs.refuse_to_replace("Choose another hydra.run.dir.")
     return job

@@ -16,14 +16,18 @@ from ddp_suite.runs.environment import describe_environment
 from ddp_suite.runs.files import write_json
 from ddp_suite.runs.job import Job
 from ddp_suite.runs.logs import JobLog, format_table, log
+from ddp_suite.runs.outputs import Outputs
 from ddp_suite.runs.records import FORMAT_VERSION
 from ddp_suite.training.description import describe_setting
 from ddp_suite.verify.stages import Stage
 from ddp_suite.verify.steps import Verification, VerifySettings
 
+_REPORT = "verify.json"
+
 
 def verify(typed: list[str], process: Process) -> int:
-    return run_job(trial_job("verify", typed, asdict(VerifySettings())), VerifyWork, process)[1].exit_status
+    job = trial_job("verify", typed, asdict(VerifySettings()), [_REPORT])
+    return run_job(job, VerifyWork, process)[1].exit_status
 
 
 class VerifyWork(TrainingWork):
@@ -44,7 +48,7 @@ class VerifyWork(TrainingWork):
 
     def _report(self, verification: Verification, runtime: Runtime) -> None:
         job, stages, used = self._job, verification.stages, runtime.describe()
-        verdict, file = _verdict(verification), job.folder.path / "verify.json"
+        verdict, file = _verdict(verification), job.folder.path / _REPORT
         record = {
             "format_version": FORMAT_VERSION,
             "passed": not stages.first_difference,
@@ -56,7 +60,8 @@ class VerifyWork(TrainingWork):
             "environment": describe_environment(job.command, used["device_name"]),
             "config": job.config,
         }
-        write_json(file, record)
+        with Outputs("verify", [file]).writing():
+            write_json(file, record)
         table = format_table([["stage", "error", "limit", "result", "largest at"], *map(_row, stages)])
         log.info("\n%s\n\nReport: %s\n%s", table, shlex.quote(str(file)), verdict)
 

@@ -4,14 +4,16 @@ import os
 import re
 import shlex
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import ChoiceSweep, Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from ddp_suite.errors import UserError
-from ddp_suite.runs.config import GROUPS, hide_credentials
+from ddp_suite.runs.config import GROUPS
+from ddp_suite.runs.credentials import as_interpolations, hide_credentials
 from ddp_suite.tracking.destination import URI_VARIABLE
 
 _PATH_KEYS = ("dataset.root", "dataset.labels", "loader.cache_dir", "hydra.run.dir", "hydra.sweep.dir")
@@ -61,7 +63,9 @@ class Arguments:
         return replace(self, overrides=overrides, added_callbacks=added)
 
 
+@lru_cache(1024)
 def parse(override: str) -> Override:
+    """Callers share the result, so none may change it."""
     return OverridesParser.create().parse_overrides([override])[0]
 
 
@@ -70,7 +74,8 @@ def quote(text: str) -> str:
 
 
 def split_arguments(command: str, typed: list[str]) -> Arguments:
-    """Into flags and overrides, in any order. The overrides are still as they were typed."""
+    """Into flags and overrides, in any order. But for secrets, the overrides are as they were typed."""
+    typed = list(map(_without_secrets, typed))
     overrides, flags, remaining = [], {}, list(typed)
     while remaining:
         argument = remaining.pop(0)
@@ -94,6 +99,34 @@ def split_arguments(command: str, typed: list[str]) -> Arguments:
             overrides.append(argument)
     as_typed = hide_credentials(shlex.join(["ddp-suite", *command.split(), *typed]))
     return Arguments(overrides, flags, as_typed, [])
+
+
+def _without_secrets(argument: str) -> str:
+    """Hydra writes the overrides to multirun.yaml, and we record the command."""
+    key, _, text = argument.partition("=")
+    name = key.lstrip("+~")
+    if not text or argument.startswith("-") or name == "mlflow.tracking_uri":
+        return argument
+    try:
+        override = parse(argument)
+        is_choice = isinstance(override.value(), ChoiceSweep)
+        value: object = list(override.sweep_iterator()) if is_choice else override.value()
+    except HydraException:
+        is_choice, value = False, text
+    if type(value) in (int, float):  # As a password, 007 is not 7.
+        value = text
+    if (hidden := as_interpolations(value, name)) == value:
+        return argument
+    return f"{key}={','.join(map(_as_text, hidden)) if is_choice else _as_text(hidden)}"
+
+
+def _as_text(value: object) -> str:
+    """In the grammar of overrides."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_as_text(inner)}" for key, inner in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_as_text, value))}]"
+    return quote(value) if isinstance(value, str) else "null" if value is None else str(value)
 
 
 def _tidy(argument: str, is_sweep: bool) -> str:

@@ -20,6 +20,7 @@ from ddp_suite.jobs.config.arguments import Arguments, parse, quote, split_argum
 from ddp_suite.jobs.config.given import use_config, use_stored_config
 from ddp_suite.jobs.config.search_path import CONF, mount, read_yaml
 from ddp_suite.runs.config import GROUPS, Config
+from ddp_suite.runs.credentials import as_interpolations
 from ddp_suite.runs.folder import RunFolder
 
 
@@ -86,8 +87,8 @@ def _use_primary(file: Path | None, arguments: Arguments, own_keys: Config) -> l
     config: Any = OmegaConf.to_container(read_yaml(file)) if file else {}
     paths = config.get("hydra", {}).pop("searchpath", None)
     picks = [entry for entry in config.get("defaults", []) if isinstance(entry, dict)]
-    if config or own_keys or arguments.added_callbacks:
-        use_config(config | own_keys, arguments.added_callbacks)
+    if config or own_keys or arguments.added_callbacks:  # submitit pickles what Hydra is given here.
+        use_config(as_interpolations(config) | own_keys, arguments.added_callbacks)
     lifted = [f"hydra.searchpath=[{','.join(map(quote, paths))}]"] if paths else []
     if not any(text.startswith("experiment=") for text in arguments.overrides):
         lifted += [f"experiment={pick['experiment']}" for pick in picks if pick.get("experiment")]

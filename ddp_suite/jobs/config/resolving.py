@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,22 @@ from ddp_suite.errors import UserError
 from ddp_suite.jobs.config.arguments import parse
 from ddp_suite.jobs.config.composing import compose
 from ddp_suite.jobs.config.given import GIVEN
-from ddp_suite.jobs.config.search_path import CONF, find_configs, hydra_runtime, read_yaml, shipped
+from ddp_suite.jobs.config.search_path import (
+    CONF,
+    find_configs,
+    hydra_runtime,
+    job_overrides,
+    read_yaml,
+    shipped,
+)
 from ddp_suite.launch.placement import is_leader
 from ddp_suite.runs.config import GROUPS, SECTIONS, SETTINGS, Config, flatten
+from ddp_suite.runs.credentials import concealed, holds_secret, revealed
 from ddp_suite.runs.logs import log
+from ddp_suite.runs.records import FORMAT_VERSION
 from ddp_suite.tracking.destination import VARIABLES, settle_section
+
+_DIGITS = "ddp_suite.data.digits"
 
 
 def finish_composing(composed: DictConfig, node: Any) -> Config:
@@ -30,15 +41,18 @@ def finish_composing(composed: DictConfig, node: Any) -> Config:
                 + (remedy if key in GROUPS else "")
             )
     choices = {group: node.runtime.choices.get(group) for group in (*GROUPS, "experiment")}
-    typed = {text: parse(text).key_or_group for text in node.overrides.task}
+    typed = {text: parse(text).key_or_group for text in job_overrides(node)}
     with open_dict(composed):
         stored = composed.pop("choices", None) or {}
+        composed.pop("format_version", None)
         for name in [name for name in composed.callbacks if stored and composed.callbacks[name] is None]:
             del composed.callbacks[name]
         _drop_recipe_leftovers(composed, node, choices, typed)
     free = [str(key) for key in composed if key not in (*SETTINGS, "hydra", "bench", "verify")]
     typed_tops = {key.partition(".")[0] for key in typed.values()}
-    warnings = _check_free_keys(composed, [key for key in free if not stored or key in typed_tops])
+    warnings = _check_free_keys(
+        composed, [key for key in free if not stored or key in typed_tops], typed_tops
+    )
     for warning in [*warnings, *_doubts_about_files(node, choices)] if is_leader() else ():
         log.warning("%s", warning)
     for group in (group for group in GROUPS if choices[group] == GIVEN):
@@ -48,18 +62,21 @@ def finish_composing(composed: DictConfig, node: Any) -> Config:
 
 def job_config(composed: DictConfig, node: Any) -> Config:
     choices = finish_composing(composed, node)
-    return resolved(composed, Path(hydra_runtime(node)["cwd"])) | {"choices": choices}
+    return resolved(composed, Path(hydra_runtime(node)["cwd"])) | {
+        "choices": choices,
+        "format_version": FORMAT_VERSION,
+    }
 
 
-def training_config(overrides: list[str]) -> Config:
-    """For the commands that take a training job's overrides, but do not run under `hydra.main`."""
+def training_config(overrides: list[str]) -> tuple[Config, frozenset[str]]:
+    """With its typed keys. For commands that take a job's overrides, but do not run under `hydra.main`."""
     composed = compose(overrides)
     HydraConfig.instance().set_config(composed)
-    return job_config(composed, composed.hydra)
+    return job_config(composed, composed.hydra), typed_keys(composed, overrides)
 
 
 def resolved(composed: DictConfig, start: Path, only: Collection[str] = ()) -> Config:
-    """With absolute paths, so that a run can be resumed from any folder."""
+    """Without secrets, and with absolute paths, so that a run can be resumed from any folder."""
     config: Config = {
         str(key): OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
         if OmegaConf.is_config(value := composed[key])
@@ -67,14 +84,19 @@ def resolved(composed: DictConfig, start: Path, only: Collection[str] = ()) -> C
         for key in only or composed
         if key != "hydra"
     }
+    raw: Any = OmegaConf.to_container(composed)
+    raw.pop("hydra", None)
+    config = concealed(config, raw)
     for name, key in (("dataset", "root"), ("loader", "cache_dir"), (None, "weights")):
         section = config.get(name, {}) if name else config
         if (path := section.get(key)) is not None:
             section[key] = str(start / Path(str(path)).expanduser()) if path or key == "root" else None
     if "mlflow" in config:
-        raw: Any = OmegaConf.to_container(composed.mlflow)
-        untouched = [key for key in VARIABLES if raw.get(key) == shipped("config")["mlflow"][key]]
-        config["mlflow"] = settle_section(config["mlflow"] | dict.fromkeys(untouched), start)
+        untouched = [key for key in VARIABLES if raw["mlflow"].get(key) == shipped("config")["mlflow"][key]]
+        section = config["mlflow"] | dict.fromkeys(untouched)
+        uri = section.get("tracking_uri")
+        section["tracking_uri"] = revealed(uri, "mlflow.tracking_uri")
+        config["mlflow"] = settle_section(section, start, uri_is_secret=holds_secret(uri))
     return config
 
 
@@ -113,21 +135,49 @@ def _picks_and_keys(node: Any, name: str | None) -> tuple[dict[str, str], dict[s
     return {group: picks[group] for group in GROUPS if group in picks}, keys
 
 
-def _check_free_keys(composed: DictConfig, free: list[str]) -> list[str]:
+def _check_free_keys(composed: DictConfig, free: list[str], typed: Collection[str]) -> list[str]:
     """A key that nothing refers to may be a slip. Refuses a near miss of a real key, and returns warnings."""
     raw: Any = OmegaConf.to_container(composed) if free else {}
     real, warnings = flatten({key: raw[key] for key in SECTIONS if key in raw}), []
     for key in free:
-        if re.search(rf"\$\{{([^}}]*[\s:,{{])?\.*{re.escape(key)}\b", str(raw)):  # An interpolation of it.
+        if _is_referred_to(key, raw):
             continue
         if nearest := difflib.get_close_matches(key.lower(), [*SETTINGS, "experiment", "from_code"], 1, 0.8):
             remedy = f"Did you mean {nearest[0]}?" if nearest[0] != key else "Give your own key another name."
             raise UserError(f"There is no setting {key}. {remedy}")
         if same_end := [k for k in real if k.endswith(f".{key}") and not k.startswith(("mlflow", "call"))]:
-            warnings.append(f"Nothing refers to {key}, so it has no effect. Did you mean {same_end[0]}?")
+            doubt = f"Nothing refers to {key}, so it has no effect. Did you mean {same_end[0]}?"
+            if key in typed:
+                raise UserError(doubt)
+            warnings.append(doubt)
         elif isinstance(raw[key], dict) and "_target_" in raw[key]:
             warnings.append(f"Nothing refers to {key}, so its _target_ is not built.")
     return warnings
+
+
+def _is_referred_to(key: str, raw: Config) -> bool:
+    """By an interpolation, which may be relative."""
+    name = re.escape(key.rpartition(".")[2])
+    return bool(re.search(rf"\$\{{([^}}]*[\s:,{{])?(\.*{re.escape(key)}|\.+{name})\b", str(raw)))
+
+
+def typed_keys(composed: DictConfig, overrides: Sequence[str], swept: Collection[str] = ()) -> frozenset[str]:
+    """Those that the command line sets, and that must have an effect on this job.
+
+    Not one that another key refers to, nor one that may be meant for another of a sweep's jobs.
+    """
+    raw: Any = OmegaConf.to_container(composed)
+    raw.pop("hydra", None)
+    keys = {parse(text).key_or_group for text in overrides if not text.startswith("~")}
+    dataset = raw["dataset"]
+    if dataset.get("_target_") == _DIGITS and Path(str(dataset.get("root"))).name != "data":
+        keys.add("dataset.root")  # A file that names a folder has left out the data set.
+
+    def is_for_this_job(key: str) -> bool:
+        others = {other.partition(".")[0] for other in swept if other != key}
+        return not others & {key.partition(".")[0], "experiment"}
+
+    return frozenset(key for key in keys if is_for_this_job(key) and not _is_referred_to(key, raw))
 
 
 def _doubts_about_files(node: Any, choices: Config) -> list[str]:

@@ -1,6 +1,8 @@
 """Where Hydra finds configs: the user's first, so that an option in a later release never replaces theirs."""
 
+import copy
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +46,12 @@ def options(group: str) -> list[str]:
 def hydra_runtime(hydra_node: Any) -> Any:
     """As Hydra wrote it down. Its paths are plain text, even if a folder's name holds `${`."""
     return OmegaConf.to_container(hydra_node.runtime, resolve=False)
+
+
+def job_overrides(hydra_node: Any) -> list[str]:
+    """As they were typed. Reading them one by one would resolve them, secrets and all."""
+    overrides: Any = OmegaConf.to_container(hydra_node.overrides.task, resolve=False)
+    return list(overrides)
 
 
 def find_configs(hydra_node: Any, name: str) -> list[Path]:
@@ -114,5 +122,10 @@ def read_yaml(file: Path) -> DictConfig:
 
 def shipped(name: str) -> dict[str, Any]:
     """One of our own files, whatever the user's `conf/` holds."""
+    return copy.deepcopy(_shipped(name))
+
+
+@cache
+def _shipped(name: str) -> dict[str, Any]:
     content: Any = OmegaConf.to_container(read_yaml(CONF / f"{name}.yaml"))
     return {key: value for key, value in content.items() if key not in ("defaults", "hydra")}

@@ -20,7 +20,6 @@ from ddp_suite.runs.config import differences, flatten, is_under
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.job import OF_EACH_HOST, Job
 from ddp_suite.runs.logs import log, log_to_console
-from ddp_suite.runs.records import had_checkpoint
 
 T = TypeVar("T")
 _OF_RANK_ZERO = ("mlflow", "output", "backend.nproc", "choices")
@@ -54,7 +53,8 @@ def claim(job: Job, process: Process) -> Job:
         return job
     found = {"folder": str(job.folder.path)} | {name: getattr(job, name) for name in _CLAIMED}
     found = process.rendezvous.broadcast(found)
-    return replace(job, **found | {"folder": RunFolder(Path(found["folder"]))})
+    typed = frozenset() if found["has_checkpoint"] else job.typed
+    return replace(job, **found | {"folder": RunFolder(Path(found["folder"])), "typed": typed})
 
 
 def _refuse_differences(ranks: list[Any]) -> None:
@@ -89,7 +89,7 @@ def _refuse_a_hidden_run(job: Job, process: Process) -> None:
     assert process.rendezvous
     is_here = False
     with suppress(UserError, OSError):
-        is_here = not job.earlier and had_checkpoint(job.folder.read_result())
+        is_here = not job.earlier and job.folder.read_result().get("checkpoint_step") is not None
     is_hidden = any(process.rendezvous.gather(is_here)) and job.claim is resuming.continued_run
 
     def refuse() -> None:

@@ -1,0 +1,141 @@
+"""What earlier releases stored, as today's format. It is upgraded as it is read, and here alone.
+
+Format 1 has two layouts. The first has no task, and the second added keys without raising the number.
+"""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ddp_suite.errors import UserError
+from ddp_suite.runs.config import CACHE_LIMIT_GB, CLASSIFICATION, NOT_RECORDED, Config, flatten
+from ddp_suite.runs.credentials import concealed
+from ddp_suite.runs.records import FORMAT_VERSION
+
+Stored = dict[str, Any]
+_CURRENT = {"format_version": FORMAT_VERSION}
+_METER_SCALE = 2**40
+
+
+def check_format(path: Path, version: object) -> None:
+    if not isinstance(version, int):
+        raise UserError(f"{path} was not written by ddp-suite: it has no format_version.")
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format {version}, newer than this ddp-suite reads ({FORMAT_VERSION}). "
+            "Upgrade ddp-suite."
+        )
+
+
+def _is_current(path: Path, stored: Stored) -> bool:
+    check_format(path, stored.get("format_version"))
+    return bool(stored["format_version"] == FORMAT_VERSION)
+
+
+def config(path: Path, stored: Config, classes: Callable[[], list[str]]) -> Config:
+    """`classes` gives the run's."""
+    if _is_current(path, {"format_version": 1} | stored):
+        return stored
+    if "task" not in stored:
+        stored = _config_of_second_layout(stored, classes)
+    if stored.get("from_code"):
+        stored = _without_digests_of_reprs(stored)
+    # Its secrets still serve this process, unless the user has given new ones.
+    return concealed(stored, keep=os.environ.setdefault) | _CURRENT
+
+
+def _config_of_second_layout(stored: Config, classes: Callable[[], list[str]]) -> Config:
+    """With the keys that were added, at the values that mean what it meant."""
+    added: Config = {
+        "dataset": dict.fromkeys(("fit", "value_range", "folds", "fold")),
+        "trainer": {"sampling": "shuffle"},
+        "mlflow": dict.fromkeys(("register_as", "experiment_id", "run_id")),
+        "backend": {"restarts": 0},
+        "loader": {"cache_limit_gb": CACHE_LIMIT_GB, "copy_stream": False},
+    }
+    if stored.get("from_code"):
+        added["choices"] = {"task": "Classification"}
+        added["task"] = {"made_by": "Classification", "metrics": {}}
+    else:
+        added["choices"] = {"task": "classification"}
+        added["task"] = {"_target_": CLASSIFICATION, "metrics": {}}
+        added["optimizer"] = {"groups": [], "layer_decay": None}
+        added["scheduler"] = {"monitor": None}
+    if stored.get("dataset", {}).get("_target_") == "ddp_suite.data.folder":
+        added["dataset"] |= {
+            "columns": dict.fromkeys(("file", "label", "split", "group")),
+            "encoding": None,
+            "classes": _if_doubtful(classes()),
+            "class_depth": None,
+        }
+    return stored | {name: section | stored.get(name, {}) for name, section in added.items()}
+
+
+def _if_doubtful(classes: list[str]) -> list[str] | None:
+    """Any text was one class. `a|b`, or `Cat` beside `cat`, is now one only if the classes are listed."""
+    spellings = {re.sub(r"[.,]0+$", "", name.casefold()) for name in classes}
+    is_doubtful = len(spellings) < len(classes) or re.search(r"[|;,\[]", "".join(classes))
+    return classes if is_doubtful else None
+
+
+def _without_digests_of_reprs(stored: Config) -> Config:
+    """`fit` described modules by their `repr`, which changes with torch."""
+
+    def is_digest(key: str, value: object) -> bool:
+        return key == "layers" or bool(re.search(r"\w [0-9a-f]{12}\b", str(flatten({key: value}))))
+
+    return stored | {
+        group: {key: NOT_RECORDED if is_digest(key, value) else value for key, value in stored[group].items()}
+        for group in ("model", "loss", "augment", "optimizer", "scheduler")
+        if group in stored
+    }
+
+
+def result(path: Path, stored: Stored) -> Stored:
+    if _is_current(path, stored):
+        return stored
+    added = {"restarts": 0, "lineage": []}
+    if "checkpoint_step" not in stored:
+        stored = stored | {"checkpoint_step": _checkpoint_step(stored)}
+    return added | stored | _CURRENT
+
+
+def _checkpoint_step(stored: Stored) -> int | None:
+    """The first layout does not say, but a run saved after each epoch, and whenever it stopped in order."""
+    has_crashed = stored["status"] in ("failed", "diverged")
+    if not has_crashed:
+        return stored["steps"] or None
+    after_epochs = len(stored["history"]["train_loss"]) * stored.get("steps_per_epoch", 0)
+    return max([after_epochs, *stored["resumed_at_steps"]]) or None
+
+
+def checkpoint(path: Path, stored: Stored) -> Stored:
+    if _is_current(path, stored):
+        return stored
+    settings = config(path, stored["config"], lambda: stored["classes"])
+    stored = {"precision": settings["backend"]["precision"]} | stored | {"config": settings} | _CURRENT
+    if "training" in stored and "epoch_tally" in stored["training"]["progress"]:
+        stored["training"] = _training_state(stored["training"])
+    return stored
+
+
+def _training_state(state: Stored) -> Stored:
+    """Of the first layout."""
+    progress = dict(state["progress"])
+    for name in ("epoch", "log"):
+        tally = progress.pop(f"{name}_tally")
+        sums = {"loss": tally["scaled_loss"], "accuracy": tally["correct"] * _METER_SCALE}
+        progress[f"{name}_meter"] = {"sums": sums, "count": tally["count"]}
+    progress["learning_rates"] = {"lr": progress.pop("learning_rate")}
+    progress["last_epoch"] = progress["epochs"][-1] if progress["epochs"] else None
+    progress["epochs"] = len(progress["epochs"])
+    schedule = state["schedule"] and state["schedule"] | {"monitor": "val_loss"}
+    return state | {"progress": progress, "schedule": schedule, "group_steps": {}, "added_groups": []}
+
+
+def unchanged(path: Path, stored: Stored) -> Stored:
+    """For sweep.json and bench.json, whose keys are the same in every format."""
+    check_format(path, stored.get("format_version"))
+    return stored | _CURRENT
