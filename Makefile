@@ -3,7 +3,7 @@ ARGS ?=
 DATA ?= data
 IN_PARALLEL = -n 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: train test test-slow test-compat test-wheel test-floors test-intel test-gpu lint bench
+.PHONY: train test test-slow test-compat test-wheel test-floors test-floors-all test-intel test-gpu lint bench
 
 train: .venv/.core
 	.venv/bin/python train.py $(ARGS)
@@ -15,7 +15,7 @@ test-slow: .venv/.dev
 	.venv/bin/python -m pytest $(IN_PARALLEL) -m slow $(ARGS)
 
 test-compat: .venv/.dev
-	.venv/bin/python -m pytest -m compat tests/compat $(ARGS)
+	.venv/bin/python -m pytest -n 2 --dist loadgroup -m compat tests/compat $(ARGS)
 
 test-wheel: .venv/.dev
 	.venv/bin/python -m pytest -n 2 -m wheel tests/test_wheel.py $(ARGS)
@@ -30,6 +30,10 @@ bench: .venv/.dev
 
 # The oldest versions that pyproject.toml allows have an environment of their own. IPEX needs its torch.
 test-floors: .venv-floors/.ready
+	.venv-floors/bin/python -c "import intel_extension_for_pytorch"
+	.venv-floors/bin/python -m pytest $(IN_PARALLEL) -m "floors or ipex or not (slow or wheel or compat)" $(ARGS)
+
+test-floors-all: .venv-floors/.ready
 	.venv-floors/bin/python -c "import intel_extension_for_pytorch"
 	.venv-floors/bin/python -m pytest $(IN_PARALLEL) $(ARGS)
 

@@ -1,12 +1,26 @@
 import os
 import shutil
 
+import kit
 import pytest
 import torch
-from harness import ByHand, Shell
+from harness import ByHand, Run, Shell
 from hypothesis import settings
 
+import ddp_suite
+from ddp_suite import UserError
+from ddp_suite.backends import CpuGloo
+from ddp_suite.jobs.building.from_config import instantiate_parts
+from ddp_suite.jobs.config.composing import read_arguments
+from ddp_suite.jobs.config.errors import explaining_config_errors
+from ddp_suite.jobs.config.resolving import training_config
+from ddp_suite.jobs.process import Process
+from ddp_suite.jobs.ranks.train import TrainingWork
 from ddp_suite.launch.importing import importing_for_good
+from ddp_suite.launch.placement import Placement
+from ddp_suite.runs.folder import RunFolder
+from ddp_suite.runs.job import Job
+from ddp_suite.runs.logs import log
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -21,24 +35,8 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(items):
-    """Slow files first, so that no worker is left alone with one at the end."""
-    slow = [
-        "test_devices",
-        "test_simulated_gpu",
-        "test_resume",
-        "test_maths",
-        "test_two_hosts",
-        "test_hangs",
-        "test_restarts",
-        "test_platforms",
-        "test_launchers",
-        "test_mlflow",
-        "test_models",
-        "test_sweeps",
-        "test_experiments",
-        "test_faults",
-    ]
-    items.sort(key=lambda item: [*slow, item.path.stem].index(item.path.stem))
+    """The files whose tests mostly wait go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("launch", "tracking"))
 
 
 @pytest.fixture
@@ -54,6 +52,47 @@ def module_shell(tmp_path_factory):
     shell = Shell(tmp_path_factory.mktemp("shared"))
     yield shell
     shell.close()
+
+
+@pytest.fixture
+def fit(tmp_path, monkeypatch):
+    """`ddp_suite.fit` in this process, with TINY's settings."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(log, "handlers", [])  # Its console would outlive the test.
+    monkeypatch.setattr(log, "propagate", True)
+
+    def fit(model=None, data=None, into="run", trainer=None, callbacks=(), **more):
+        ddp_suite.fit(
+            kit.PlainNet() if model is None else model,
+            data or kit.patterns(),
+            tmp_path / into,
+            trainer={"epochs": 2, "batch_size": 16} | (trainer or {}),
+            callbacks=[kit.NoPlots(), *callbacks],
+            **{"backend": CpuGloo(precision="fp32"), "mlflow": {"enabled": False}} | more,
+        )
+        return Run(tmp_path / into)
+
+    return fit
+
+
+@pytest.fixture
+def refusal(tmp_path, monkeypatch):
+    """Builds a training job in this process, as its command does before any rank starts. Gives the error."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+
+    def refusal(*typed):
+        with pytest.raises(UserError) as caught, explaining_config_errors(typed):
+            overrides = read_arguments("train", list(typed)).overrides
+            config, keys = training_config(overrides)
+            work = TrainingWork(
+                Job(config, RunFolder(tmp_path), "", typed=keys), Process(), instantiate_parts
+            )
+            work.build(work.backend.local_ranks(Placement()), None)
+        return str(caught.value)
+
+    return refusal
 
 
 @pytest.fixture

@@ -52,6 +52,7 @@ SIMULATED_XPU = ["backend=xpu_ccl", "backend._target_=simulated.XpuCcl", "backen
 # Commands are forked from a server that has imported torch, which saves each of them some seconds.
 _forking = multiprocessing.get_context("forkserver")
 _forking.set_forkserver_preload(["preloaded"])
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Threads that spin would take the cores of the tests beside them.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
 
 

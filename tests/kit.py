@@ -18,10 +18,10 @@ from PIL import Image
 from torch import nn
 from torch.nn import functional
 
-from ddp_suite.callbacks import Callback, Checkpoints
+from ddp_suite.callbacks import Callback, Checkpoints, Plots
 from ddp_suite.data import ArrayImages, CropFlip, Preprocessing, Source
 from ddp_suite.errors import UserError
-from ddp_suite.tasks import Task
+from ddp_suite.tasks import Classification, Task
 
 
 def pattern_images(count, seed, classes=3, size=8):
@@ -102,6 +102,23 @@ class PartlyUnusedNet(PlainNet):
         super().__init__(num_classes, image_size)
         self.spare = nn.Parameter(torch.zeros(3))
 
+    def forward(self, images):
+        """No trial on two images shows that the others leave it out."""
+        return super().forward(images) + (0 * self.spare if len(images) == 2 else 0)
+
+
+class NetWithAuxiliaryHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.auxiliary = PlainNet(), PlainNet()
+
+    def forward(self, images):
+        return (self.main(images), self.auxiliary(images)) if self.training else self.main(images)
+
+
+def takes_anything(**settings):
+    return nn.Linear(1, 1, **settings)
+
 
 class FrozenNet(PlainNet):
     def __init__(self):
@@ -147,6 +164,12 @@ class SquaredError(Task):
         return {"loss": False, "margin": True}
 
 
+class LogsOddNames(Classification):
+    def training_step(self, model, batch):
+        values = super().training_step(model, batch)
+        return values | dict.fromkeys(("acc@1", "aux/loss", "a//b"), values["accuracy"])
+
+
 @dataclass
 class Unfreeze(Callback):
     every_rank: bool = True
@@ -155,6 +178,11 @@ class Unfreeze(Callback):
         if trainer.step == 1:
             thawed = trainer.model[0].requires_grad_()
             trainer.optimizer.add_param_group({"params": thawed.parameters(), "lr": 0.2})
+
+
+class NoPlots(Plots):
+    def on_end(self, trainer, result):
+        pass
 
 
 class FailsAtTheEnd(Callback):

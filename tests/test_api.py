@@ -96,6 +96,7 @@ def test_every_rank_gets_the_same_errors(ranks):
     assert "loss.label_smoothing was 0.0 and would be 0.1" in loss
 
 
+@pytest.mark.slow
 def test_commands_take_such_a_run_once_its_model_is_named(module_shell, ranks):
     shell, result = module_shell, ranks[0]["result"]
     assert "#  optimizer.lr  runs" in shell.run("report", "code", "diverged").output
@@ -160,6 +161,7 @@ def serial(module_shell):
     return module_shell.spawn(sys.executable, "-c", SERIAL).wait().output
 
 
+@pytest.mark.slow
 def test_two_serial_fits_with_numpy_values_share_a_cache_and_nothing_else(module_shell, serial):
     first, second = Run(module_shell.folder / "first"), Run(module_shell.folder / "second")
     assert first.result["history"]["lr"] == [0.05, 0.025, 0.0125]
@@ -167,16 +169,19 @@ def test_two_serial_fits_with_numpy_values_share_a_cache_and_nothing_else(module
     assert len(list(module_shell.folder.glob("cache/**/*.pixels"))) == 1  # Val is cut from train.
 
 
+@pytest.mark.slow
 def test_the_optimizers_function_picks_from_a_list_of_parameters(module_shell, serial):
     trained, start = Run(module_shell.folder / "first").weights(), kit.PlainNet().state_dict()
     changed = {name for name in start if not torch.allclose(start[name], trained[name])}
     assert changed == {"0.weight", "2.weight", "4.weight"}
 
 
+@pytest.mark.slow
 def test_a_cosine_warms_up_as_on_the_command_line(module_shell, serial):
     assert Run(module_shell.folder / "third").result["history"]["lr"][0] == pytest.approx(0.05 * 0.01)
 
 
+@pytest.mark.slow
 def test_other_class_weights_or_transforms_are_no_resume(serial):
     assert re.findall(r"does not fit: (\S+) was", serial) == ["loss.weight", "augment.transforms"]
 
@@ -243,6 +248,7 @@ torch.save(loss.scale.data, f"scale-{os.environ.get('RANK')}.pt")
 """
 
 
+@pytest.mark.slow
 def test_a_dataset_a_metric_groups_and_a_loss_with_parameters(shell):
     shell.write({"own.py": OWN_PARTS})
     shell.start(module="own", env={"PYTHONPATH": str(shell.folder)}).wait()

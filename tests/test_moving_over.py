@@ -32,6 +32,7 @@ def serial(project):
     return project.train(*EXACT, "backend.nproc=1", "loader.workers=0", into="serial")
 
 
+@pytest.mark.slow
 def test_best_is_the_epoch_of_the_highest_macro_f1_by_the_projects_own_code(project, serial):
     spec = importlib.util.spec_from_file_location("project", project.folder / "project.py")
     spec.loader.exec_module(own := importlib.util.module_from_spec(spec))
@@ -44,16 +45,19 @@ def test_best_is_the_epoch_of_the_highest_macro_f1_by_the_projects_own_code(proj
     assert serial.result["classes"] == ["healthy", "mild", "severe"] and "3x24x32" in serial.output
 
 
+@pytest.mark.slow
 def test_one_hash_on_three_ranks_with_workers(project, serial):
     assert project.train(*EXACT, "backend.nproc=3", "loader.workers=1", into="three").bits() == serial.bits()
 
 
+@pytest.mark.slow
 def test_one_hash_through_a_kill_and_a_resume_on_other_ranks(project, serial):
     saving = [*EXACT, "backend.nproc=3", "trainer.checkpoint_every_steps=1"]
     run = project.train(*saving, *trouble("SIGKILL", 5, rank=1), into="killed", status=1)
     assert project.resume(run, "backend.nproc=1", "loader.workers=2").bits() == serial.bits()
 
 
+@pytest.mark.slow
 def test_the_trained_model_is_evaluated_and_exported(project, serial):
     assert "add trust=true" in project.refuse("evaluate", "checkpoint=serial")
     project.run("evaluate", "checkpoint=serial", "trust=true", "output=scores", "backend.nproc=2")

@@ -18,6 +18,7 @@ jobs:
         include:
           - {python: "3.10", command: .ci/run}
           - {python: "3.11", command: .ci/run}
+          - {python: "3.11", command: make test-floors-all}
           - {python: "3.13", command: make test test-slow}  # The oldest dependencies have no wheels for it.
     steps:
       - name: Make room for two installs of torch

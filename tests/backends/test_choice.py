@@ -7,6 +7,7 @@ from ddp_suite.backends.catalogue import BACKENDS
 no_gpu = pytest.mark.skipif(torch.cuda.is_available() or torch.xpu.is_available(), reason="there is a GPU")
 
 
+@pytest.mark.slow
 @no_gpu
 @pytest.mark.parametrize(
     ("backend", "remedy"), [("xpu_ccl", "download.pytorch.org/whl/xpu"), ("cuda_nccl", "NVIDIA GPU")]
@@ -21,6 +22,7 @@ def test_a_named_backend_never_falls_back_and_is_refused_before_the_data_is_look
     assert not list(shell.folder.glob("[!.]*"))
 
 
+@pytest.mark.slow
 @no_gpu
 def test_auto_says_what_it_took_and_why(shell):
     run = shell.train(*TINY, "backend=auto", "backend.nproc=2", "backend.threads=3")
@@ -29,6 +31,7 @@ def test_auto_says_what_it_took_and_why(shell):
     assert used.items() <= run.result["backend"].items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("distribution", "module", "override"),
     [

@@ -61,3 +61,15 @@ def test_other_convolutions_are_left_alone(options):
     layer = nn.Conv2d(4, 4, **{"kernel_size": 3, "padding": 1} | options)
     use_matmul_convolutions(layer, True)
     assert type(layer) is nn.Conv2d
+
+
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_without_gradients_a_layer_is_still_one_product(stride, layout):
+    layer = Runtime(channels_last=True, matmul_convolutions=True).place(
+        nn.Conv2d(4, 8, 1, stride, bias=False)
+    )
+    images = torch.randn(3, 4, 6, 6).contiguous(memory_format=layout)
+    with torch.no_grad(), torch.autocast("cpu"), torch.profiler.profile() as profile:
+        layer.requires_grad_(False)(images)
+    assert {event.key for event in profile.key_averages()} & {"aten::mm", "aten::bmm"} == {"aten::mm"}

@@ -24,7 +24,6 @@ from harness import (
 
 from ddp_suite.backends import CpuCcl, CpuGloo, CudaNccl, XpuCcl
 
-pytestmark = pytest.mark.slow
 EACH_RANK = "+callbacks.each={_target_:kit.SaveEachRank}"
 
 
@@ -46,6 +45,7 @@ def serial(module_shell):
     return module_shell.train(*TINY, *PLAIN_NET, "backend.nproc=1", "augment=resized_crop")
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("sync", ["sync=ddp", "sync=allreduce", "sync=exact sync.shards=8"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -69,6 +69,7 @@ def test_trains_as_a_serial_cpu_run_does_and_ranks_stay_identical(shell, serial,
         assert_same_weights(other, first, tolerance=0)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_resumes_to_the_same_bits_and_the_checkpoint_loads_with_torch_alone(shell, backend, precision):
@@ -87,6 +88,7 @@ def test_resumes_to_the_same_bits_and_the_checkpoint_loads_with_torch_alone(shel
     assert "{('torch.float32', 'cpu')}" in shell.spawn(sys.executable, "-c", code).wait().output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [CCL])
 @pytest.mark.parametrize("launcher", ["torchrun", "mpiexec"])
 def test_oneccl_under_a_launcher(shell, serial, backend, launcher):
@@ -100,6 +102,7 @@ def test_oneccl_under_a_launcher(shell, serial, backend, launcher):
     assert_same_weights(run.weights(), serial.weights())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", GPUS)
 @pytest.mark.parametrize(
     "options",
@@ -116,6 +119,7 @@ def test_gpu_options_learn(shell, backend, options):
     assert result["test"]["accuracy"] > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", GPUS[:2])
 @pytest.mark.parametrize("mode", ["true", "reduce-overhead trainer.micro_batch_size=4"])
 def test_a_compiled_model_ends_on_the_same_weights(shell, serial, backend, mode):
@@ -123,12 +127,14 @@ def test_a_compiled_model_ends_on_the_same_weights(shell, serial, backend, mode)
     assert_same_weights(run.weights(), serial.weights(), 0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", GPUS)
 def test_exact_gives_one_hash_twice_and_on_one_rank(shell, backend):
     job = [*TINY, *backend, "sync=exact", "sync.shards=8", "backend.precision=auto", "augment=cutmix"]
     assert shell.train(*job).bits() == shell.train(*job, "backend.nproc=1", into="again").bits()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", GPUS)
 @pytest.mark.parametrize(
     "data",
@@ -148,6 +154,7 @@ def test_each_kind_of_data_reaches_the_gpu_as_it_does_the_cpu(shell, backend, da
     assert (report["passed"], report["steps"], report["stages"][0]["comparisons"] >= 6) == (True, 3, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", GPUS)
 def test_evaluate_predict_and_bench_run_on_the_gpu(shell, backend):
     kit.write_photos(shell.folder / "photos", per_class=12)
@@ -169,6 +176,7 @@ def test_evaluate_predict_and_bench_run_on_the_gpu(shell, backend):
         assert json.loads((shell.folder / kind / "bench.json").read_text())["backend"] == result["backend"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [IPEX, CCL, *GPUS[:2]])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_verify_passes_on_resnet50(shell, backend, precision):

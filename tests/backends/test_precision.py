@@ -32,6 +32,7 @@ def shell(shell):
     return shell
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "precision"), [(4, "fp32"), (16, "bf16")])
 def test_follows_the_model_and_evaluate_follows_the_run(shell, width, precision):
     run = shell.train(*JOB, f"model.width={width}")
@@ -41,6 +42,7 @@ def test_follows_the_model_and_evaluate_follows_the_run(shell, width, precision)
     assert scores["loss"] == pytest.approx(run.result["test"]["loss"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "precision"), [(4, "bf16"), (16, "fp32")])
 def test_a_resumed_run_keeps_what_it_had(shell, width, precision):
     run = shell.train(*JOB, f"model.width={width}", f"backend.precision={precision}", "trainer.max_steps=2")
@@ -48,6 +50,7 @@ def test_a_resumed_run_keeps_what_it_had(shell, width, precision):
     assert (run.result["steps"], run.result["backend"]["precision"]) == (8, precision)
 
 
+@pytest.mark.slow
 def test_a_resume_on_a_host_without_bf16_says_so(shell):
     run = shell.train(*JOB, "trainer.max_steps=2")
     shell.write({"old_host": ""})

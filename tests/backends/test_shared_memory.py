@@ -69,6 +69,7 @@ print("exits", {process.exitcode for process in ranks})
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", ["aaaa", "abaab"])
 def test_every_collective_in_pieces_on_all_ranks_and_on_some_and_then_with_one_gone(shell, hosts):
     """Each letter is a rank's host. Real second hosts are in test_two_hosts.py."""
@@ -82,6 +83,7 @@ def over_gloo(module_shell):
     return module_shell.train(*TINY, *PLAIN_NET, "backend.nproc=2", "backend.cpu_tuning=false")
 
 
+@pytest.mark.slow
 def test_it_is_the_default_and_says_so(shell, over_gloo):
     run = shell.train(*TINY, *PLAIN_NET, "backend.nproc=2")
     assert "collectives gloo and shared memory" in run.output and "shared memory" not in over_gloo.output
@@ -89,6 +91,7 @@ def test_it_is_the_default_and_says_so(shell, over_gloo):
     assert_same_weights(run.weights(), over_gloo.weights())
 
 
+@pytest.mark.slow
 def test_without_room_the_ranks_use_gloo(shell, over_gloo):
     job = [*TINY, *PLAIN_NET, "backend.nproc=2", "hydra.run.dir=run"]
     output = shell.spawn("prlimit", "--fsize=1000000", *TRAIN, *job).wait().output

@@ -41,6 +41,7 @@ def steady(shell, *overrides, batch=16, into="run"):
     return {key: statistics.median_low(step.get(key, 0) for step in steps) for key in keys}
 
 
+@pytest.mark.slow
 def test_the_simulated_gpu_refuses_and_counts_what_a_real_one_would_mind(shell):
     shell.write(
         {
@@ -58,6 +59,7 @@ def test_the_simulated_gpu_refuses_and_counts_what_a_real_one_would_mind(shell):
     shell.spawn(sys.executable, "strict.py", env=model("arc")).wait()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -72,6 +74,7 @@ def test_a_steady_step_never_waits_for_the_gpu_and_is_not_timed(shell, options):
     assert [usual[key] for key in (*STALLS, "timing events")] == [0, 0, 0, 0]
 
 
+@pytest.mark.slow
 def test_the_operators_of_a_step_do_not_grow_with_the_batch(shell):
     job = [*PLAIN_NET, "augment=resized_crop", "dataset.image_size=6"]
     small, large = (steady(shell, *job, batch=size, into=f"run{size}") for size in (8, 64))
@@ -79,6 +82,7 @@ def test_the_operators_of_a_step_do_not_grow_with_the_batch(shell):
     assert small["pinned copies"] == 1  # The boxes. Images, labels and order are on the device.
 
 
+@pytest.mark.slow
 def test_an_epochs_end_reads_from_the_gpu_a_few_times_however_large_the_model(shell):
     steps = counted(shell, "model=resnet18", "+dataset.size=32", "optimizer=adamw", "callbacks=ema")
     assert 0 < max(step.get("host reads", 0) for step in steps) <= 14
@@ -89,6 +93,7 @@ def test_copies_can_go_over_a_side_stream(shell):
     assert usual["copies on a side stream"] == usual["recorded streams"] == 1
 
 
+@pytest.mark.slow
 def test_sampled_steps_still_give_every_phase_its_share_of_the_time(shell):
     run = shell.train(*ON_CUDA, "+dataset.train=320")
     seconds = run.result["seconds"]
@@ -97,18 +102,21 @@ def test_sampled_steps_still_give_every_phase_its_share_of_the_time(shell):
     assert "each GPU gets only 8 images" in run.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 def test_an_arc_without_float64_trains_with_the_defaults(shell, optimizer):
     job = [*ON_XPU, "backend.precision=auto", "backend.ipex=false", f"optimizer={optimizer}", "callbacks=ema"]
     assert shell.train(*job, "augment=resized_crop", env=model("arc")).result["status"] == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gpu", "precision"), [("t4", "fp16"), ("p100", "fp32")])
 def test_auto_takes_fp16_where_there_are_tensor_cores_but_no_bf16(shell, gpu, precision):
     run = shell.train(*ON_CUDA, "backend.precision=auto", env=model(gpu))
     assert run.result["backend"]["precision"] == precision
 
 
+@pytest.mark.slow
 def test_fused_sgd_survives_a_first_step_that_overflows(shell):
     job = [*ON_CUDA, *PLAIN_NET, "backend.precision=fp16", "loss.class_weights=[8,8,8]", "optimizer.lr=0.005"]
     fused, plain = shell.train(*job), shell.train(*job, "+optimizer.foreach=false", into="plain")
@@ -116,17 +124,20 @@ def test_fused_sgd_survives_a_first_step_that_overflows(shell):
     assert_same_weights(fused.weights(), plain.weights(), 1e-3)
 
 
+@pytest.mark.slow
 def test_sync_batchnorm_trains_the_network_that_one_rank_would(shell):
     job = ["model=mnist_cnn", "model._target_=gpu_kit.normed_net"]  # A last batch leaves rank 1 empty.
     synced = shell.train(*ON_CUDA, *job, "backend.sync_batchnorm=true")
     assert_same_weights(synced.weights(), shell.train(*TINY, *job, into="serial").weights(), 1e-4)
 
 
+@pytest.mark.slow
 def test_sync_batchnorm_refuses_a_layer_that_it_would_change(shell):
     job = ["model=mnist_cnn", "model._target_=gpu_kit.net_with_its_own_norm", "backend.sync_batchnorm=true"]
     assert "would lose `forward` of 0, a _DoublingNorm" in shell.refuse("train", *ON_CUDA, *job)
 
 
+@pytest.mark.slow
 def test_sync_batchnorm_keeps_to_the_ranks_that_a_benchmark_uses(shell):
     job = [
         *ON_CUDA,
@@ -138,6 +149,7 @@ def test_sync_batchnorm_keeps_to_the_ranks_that_a_benchmark_uses(shell):
     assert "4 ranks are" in shell.run("bench", "scaling", *job, env={"SIMULATED_GPUS": "4"}).output
 
 
+@pytest.mark.slow
 def test_forked_ranks_drop_auroras_settings_for_mpi_and_leave_its_ipex_alone(shell):
     aurora = {"CCL_PROCESS_LAUNCHER": "pmix", "CCL_ATL_TRANSPORT": "mpi", "CCL_KVS_MODE": "mpi"}
     run = shell.train(*ON_XPU, env=aurora | {"CCL_LOCAL_RANK": "0"})
@@ -145,11 +157,13 @@ def test_forked_ranks_drop_auroras_settings_for_mpi_and_leave_its_ipex_alone(she
     assert (run.result["backend"]["collectives"], run.result["backend"]["ipex"]) == ("xccl", False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gpu", "asked"), [("modern", "true"), ("bindings", "auto")])
 def test_ipex_is_used_when_asked_for_and_with_the_bindings(shell, gpu, asked):
     assert shell.train(*ON_XPU, f"backend.ipex={asked}", env=model(gpu)).result["backend"]["ipex"]
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_a_lone_task_of_pals_does_not_fork_once_it_has_started_mpi(shell):
     job = [*ON_XPU, "+callbacks.each._target_=kit.SaveEachRank"]
@@ -174,6 +188,7 @@ def test_exact_on_the_gpu_gives_the_cpus_bits_and_counts_its_batches(shell):
     assert {int(value) for value in run.weights().values() if value.dtype == torch.int64} == {8}
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_checkpoints_wait_for_a_slow_disk(shell):
     job = [*ON_CUDA, "trainer.epochs=5", "callbacks.checkpoints.monitor=train_loss", "backend.timeout=30"]
     run = shell.train(*job, "+callbacks.disk={_target_:gpu_kit.SlowDisk,until_step:20}")
@@ -184,6 +199,7 @@ def test_training_goes_on_while_checkpoints_wait_for_a_slow_disk(shell):
     assert run.bits() == shell.train(*job, into="quick").bits()
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_in_the_background_fails_the_run_and_spares_the_last_checkpoint(shell):
     job = [*ON_CUDA, "trainer.epochs=3"]
     disk = "+callbacks.disk={_target_:gpu_kit.SlowDisk,until_step:0,fails:true}"
@@ -192,6 +208,7 @@ def test_a_write_that_fails_in_the_background_fails_the_run_and_spares_the_last_
     assert "No space left on device" in run.result["error"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it takes two CPUs")
 @pytest.mark.parametrize(
     ("backend", "order"),

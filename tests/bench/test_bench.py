@@ -17,7 +17,6 @@ from ddp_suite.bench.scaling import rank_counts
 from ddp_suite.data.loader import Loader
 from ddp_suite.data.order import MicroBatch
 
-pytestmark = pytest.mark.slow
 QUICK = ["bench.seconds=0.05", "hydra.run.dir=out"]
 
 
@@ -26,6 +25,7 @@ def read(shell):
     return json.loads((shell.folder / "out/bench.json").read_text())
 
 
+@pytest.mark.slow
 def test_loader_times_every_batch_of_every_rank_beside_dataloader_and_tells_mlflow(shell):
     kit.write_photos(shell.folder / "photos", per_class=10)
     job = ["dataset=folder", "dataset.root=photos", "dataset.val_fraction=0", "trainer.batch_size=8"]
@@ -57,6 +57,7 @@ def test_loader_times_every_batch_of_every_rank_beside_dataloader_and_tells_mlfl
     assert "already holds" in shell.refuse("bench", "loader", *job, *QUICK)
 
 
+@pytest.mark.slow
 def test_sync_times_each_size_and_each_strategy(shell):
     shell.run("bench", "sync", *TINY, *QUICK, "backend.nproc=3", "bench.max_mb=0.1", "model.width=2")
     tables = read(shell)["tables"]
@@ -70,6 +71,7 @@ def test_sync_times_each_size_and_each_strategy(shell):
     assert [row["sync_ms"] > 0 for row in tables["steps"]] == [False] + [True] * 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["own ranks", "mpiexec"])
 def test_scaling_keeps_each_ranks_batch_while_the_others_wait(shell, how):
     if how == "mpiexec":
@@ -90,6 +92,7 @@ def test_rank_counts_include_one_whole_host():
     assert rank_counts(24, 12) == [1, 2, 4, 8, 12, 24]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -1,6 +1,6 @@
 """Runs `python ARGUMENTS` for each list in a JSON file, and prints the exit statuses.
 
-It imports torch once and forks, and takes whichever ddp-suite PYTHONPATH gives it.
+It imports the libraries once and forks, and takes whichever ddp-suite PYTHONPATH gives it.
 """
 
 import json
@@ -9,6 +9,9 @@ import runpy
 import sys
 from pathlib import Path
 
+import hydra  # noqa: F401
+import matplotlib.figure  # noqa: F401
+import scipy.stats  # noqa: F401
 import torchvision  # noqa: F401
 
 

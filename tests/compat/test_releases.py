@@ -23,7 +23,7 @@ from harness import QUIET, REPOSITORY, TINY, Run, Shell, examples, runs_in, trou
 from ddp_suite.runs.config import flatten
 
 pytestmark = [pytest.mark.compat, pytest.mark.timeout(900)]
-RELEASES = ["c539c6f"]
+RELEASES = ["c539c6f", "9d53cb8"]
 
 
 class Version:
@@ -44,7 +44,9 @@ class Version:
         return self.python(*(["-m", "ddp_suite", *command] for command in commands), statuses=statuses)
 
 
-@pytest.fixture(scope="module", params=RELEASES)
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in RELEASES]
+)
 def release(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     archive = subprocess.run(
@@ -155,7 +157,9 @@ def test_recipes_and_command_lines_resolve_to_the_same_values(release, tmp_path)
 
 
 def test_the_manuals_examples_give_the_same_results(release, tmp_path):
-    files = examples(release / "docs/architecture.md") | examples(release / "docs/python.md")
+    files = {
+        name: text for page in sorted(release.glob("docs/*.md")) for name, text in examples(page).items()
+    }
     for side, version in zip(("old", "new"), versions(release, tmp_path), strict=True):
         version.shell.write(files)
         job = ["train", *QUIET, "experiment=mine", "backend.nproc=2", "hydra.run.dir=outputs/mine"]
@@ -275,6 +279,42 @@ def test_a_fit_continues(stored):
     assert_same_run(Run(new.folder / "fitted"), Run(new.folder / "unbroken/fitted"))
 
 
+def test_a_run_whose_label_looks_like_several_is_resumed_and_scored(release, tmp_path):
+    old, new = versions(release, tmp_path)
+    kit.write_photos(tmp_path / "photos", 4)
+    files = sorted((tmp_path / "photos").rglob("*.png"))
+    table = [f"{file.parent.name}/{file.name},{'a|b' if 'red' in file.name else 'c'}" for file in files]
+    old.shell.write({"photos/labels.csv": "\n".join(["file,label", *table])})
+    job = ["train", *QUIET, "dataset=folder", "dataset.root=photos", "backend.nproc=1", "hydra.run.dir=run"]
+    job += ["dataset.classes=['a|b',c]"] * (release.name[:7] != RELEASES[0])
+    old.run([*job, "trainer.max_steps=1"])
+    new.run(
+        ["evaluate", "checkpoint=run"],
+        [*job, "resume=auto", "trainer.max_steps=2"],
+        ["train", "resume=run", "trainer.max_steps=3"],
+    )
+    result = Run(tmp_path / "run").result
+    assert (result["classes"], result["resumed_at_steps"]) == (["a|b", "c"], [1, 2])
+
+
+def test_a_release_refuses_what_it_could_misread(release, tmp_path):
+    old, new = versions(release, tmp_path)
+    new.run(["train", *TINY, "hydra.run.dir=run"])
+    output = old.run(
+        ["export", "checkpoint=run", "output=model.safetensors"], ["report", "run"], statuses=[2, 2]
+    )
+    assert output.count("newer than this ddp-suite reads") == 2
+
+
+def test_what_a_release_reported_and_evaluated_is_ours_to_replace(stored):
+    commands = [["evaluate", "checkpoint=unbroken/run", "output=again"], ["report", "unbroken/sweep"]]
+    written = []
+    for version in stored:
+        version.run(*commands)
+        written.append(json.loads((version.folder / "again/evaluation.json").read_text())["format_version"])
+    assert written == [1, 2]
+
+
 def rows(file):
     with file.open(newline="") as text:
         return list(csv.reader(text))
@@ -292,13 +332,15 @@ def test_evaluate_predict_export_and_report_give_the_same_answers(stored):
         )
     old, new = (stored[0].folder / side for side in ("old", "new"))
     for name in ("run/evaluation.json", "fitted/evaluation.json"):
-        assert_keeps(json.loads((new / name).read_text()), json.loads((old / name).read_text()))
+        assert_keeps(
+            json.loads((new / name).read_text()), json.loads((old / name).read_text()) | {"format_version": 2}
+        )
     for name in ("run/per_class.csv", "run/confusion.csv", "labels.csv"):
         assert rows(new / name) == rows(old / name)
     assert (new / "model.safetensors").stat().st_size == (old / "model.safetensors").stat().st_size
     theirs, ours = (ranking(side / "report/report.html") for side in (old, new))
     for before, now in zip(theirs, ours, strict=True):
-        assert before == {header: now[header].partition(" ±")[0] for header in before}
+        assert all(cell in (now[header], now[header].partition(" ±")[0]) for header, cell in before.items())
 
 
 def ranking(page):
@@ -315,5 +357,5 @@ def test_upload_sends_the_same_names_and_values(stored):
         client = mlflow.MlflowClient(f"sqlite:///{version.folder}/mlflow.db")
         data = client.get_run(copy.result["mlflow_run_id"]).data
         sent.append({"metrics": data.metrics, "params": data.params, "tags": data.tags | {"folder": ""}})
-    assert sent[0]["tags"].pop("error") == ""  # A run that has none no longer has the tag.
+    assert not sent[0]["tags"].pop("error", "")  # A run that has none no longer has the tag.
     assert_keeps(sent[1], sent[0])

@@ -1,13 +1,16 @@
 """The decoded cache, broken files and `prepare`, through whole runs."""
 
+import gc
 import os
+import pickle
 import shutil
 import tracemalloc
 
 import kit
+import numpy as np
 import pytest
 import torch
-from harness import QUIET, TINY
+from harness import QUIET, TINY, trouble
 from PIL import Image
 
 from ddp_suite import data
@@ -47,6 +50,7 @@ def test_cache_and_workers_change_no_bit_and_the_data_is_not_touched(shell, phot
     assert stamps(photos) == before
 
 
+@pytest.mark.slow
 def test_own_ranks_share_one_reading_of_the_data(shell):
     shell.train(*TINY, "dataset._target_=kit.counted_patterns", "backend.nproc=2")
     assert (shell.folder / "reads.txt").read_text() == "read\n"
@@ -97,6 +101,7 @@ def test_the_cache_notices_an_edit_that_keeps_a_files_size(tmp_path):
         assert_cache_matches(cache, tmp_path / "photos", colour)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [False, True])
 def test_memory_does_not_grow_with_the_pixels_on_disk(tmp_path, mode):
     one = kit.write_photos(tmp_path / "photos", per_class=1, size=(200, 200)) / "red/red_0_0.png"
@@ -119,6 +124,7 @@ def test_memory_does_not_grow_with_the_pixels_on_disk(tmp_path, mode):
     assert peak(few + 400) - peak(few) < 400 * 200 * 200 * 3 / 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how", ["loader.cache=true", "loader.cache=false", "loader.cache=false loader.workers=1"]
 )
@@ -127,6 +133,7 @@ def test_a_broken_file_stops_the_run_and_is_named(shell, photos, how):
     assert "red/half.png" in shell.refuse("train", *FOLDER, *how.split())
 
 
+@pytest.mark.slow
 def test_skipping_broken_files_gives_the_run_without_them(shell, photos):
     clean = shell.train(*FOLDER, into="clean")
     (photos / "red/empty.jpg").touch()
@@ -138,6 +145,7 @@ def test_skipping_broken_files_gives_the_run_without_them(shell, photos):
     assert run.bits() == clean.bits()
 
 
+@pytest.mark.slow
 def test_every_cut_of_the_data_shares_one_entry(shell, photos):
     shell.run("prepare", *FOLDER)
     built, other_cut = stamps(shell.folder / "cache"), ["dataset.split_seed=1", "dataset.val_fraction=0.3"]
@@ -147,6 +155,7 @@ def test_every_cut_of_the_data_shares_one_entry(shell, photos):
     assert run.bits() == shell.train(*FOLDER, *other_cut, "loader.cache=false", into="direct").bits()
 
 
+@pytest.mark.slow
 def test_the_limit_removes_the_entry_unused_the_longest_and_what_killed_builds_left(shell):
     folder, entries = shell.folder / "kept", {}
     job = ["prepare", "dataset=folder", "loader.cache_dir=kept", "loader.cache_limit_gb=4e-5"]  # Two entries.
@@ -169,11 +178,64 @@ def test_the_limit_removes_the_entry_unused_the_longest_and_what_killed_builds_l
     assert "read from files" in shell.run(*job, "dataset.root=b", "loader.cache_limit_gb=1e-5").output
 
 
+@pytest.mark.slow
 def test_splits_that_only_together_pass_the_limit_do_not_remove_each_other(shell):
     for seed, split in enumerate(("train", "val", "test")):
         kit.write_photos(shell.folder / "photos" / split, seed=seed)
-    job = ["prepare", "dataset=folder", "dataset.root=photos", "loader.cache_limit_gb=2.5e-5"]
-    shell.run(*job)
+    job = ["prepare", "dataset=folder", "dataset.root=photos", "loader.cache_limit_gb=4e-5"]  # Two entries.
+    assert "test: 18 images, read from files" in shell.run(*job).output
     built = stamps(shell.folder / "cache")
     shell.run(*job)
-    assert stamps(shell.folder / "cache") == built and len(list(shell.folder.rglob("*.pixels"))) == 3
+    assert stamps(shell.folder / "cache") == built and len(list(shell.folder.rglob("*.pixels"))) == 2
+
+
+def packed(folder, seed):
+    """A compressed tar, whose plain copy has 40 kB."""
+    kit.write_photos(folder / f"photos{seed}", seed=seed)
+    return shutil.make_archive(folder / "photos", "gztar", folder / f"photos{seed}")
+
+
+def pixels_of(source):
+    return source.train.read(np.arange(18), data.Preprocessing(16, (0,) * 3, (1,) * 3))
+
+
+def test_a_copy_stays_while_a_job_reads_it_in_any_process_and_goes_afterwards(tmp_path):
+    def prune_as_another_job():
+        gc.collect()
+        Cache(tmp_path / "cache", limit_bytes=1).prune()
+
+    source = data.folder(packed(tmp_path, 0), cache=Cache(tmp_path / "cache"))
+    expected = pixels_of(source)
+    source = pickle.loads(pickle.dumps(source))  # As the check before the start hands it to the ranks.
+    prune_as_another_job()
+    data.folder(packed(tmp_path, 1), cache=Cache(tmp_path / "cache"))  # The tar has changed since.
+    torch.testing.assert_close(pixels_of(source), expected)
+    del source
+    prune_as_another_job()
+    assert not [*tmp_path.glob("cache/*.copy"), *tmp_path.glob("cache/lease*")]
+
+
+@pytest.mark.slow
+def test_a_second_job_does_not_take_the_copy_that_the_first_streams_from(shell, photos):
+    job = [*QUIET, "dataset=folder", "loader.cache_limit_gb=5e-5", "backend.nproc=1", "trainer.epochs=2"]
+    first = shell.start("train", *job, f"dataset.root={packed(shell.folder, 0)}", *trouble("pause", 1))
+    first.wait_for((shell.folder / "troubled").exists)
+    assert "cached" in shell.run("prepare", *job, "dataset.root=photos", "loader.cache=true").output
+    (shell.folder / "go-on").touch()
+    assert "Finished after 2 steps" in first.wait().output
+
+
+def test_the_limit_counts_all_of_a_jobs_copies(tmp_path):
+    cache = Cache(tmp_path, limit_bytes=1200)
+    copies = [cache.copy(f"shard {n}", "stamp", 500, lambda file: file.write(bytes(500))) for n in range(6)]
+    assert [bool(copy and copy.exists()) for copy in copies] == [True] * 2 + [False] * 4
+
+
+def test_what_is_cached_is_for_its_owner_alone(tmp_path):
+    cache = Cache(tmp_path / "cache")
+    files = data.folder(packed(tmp_path, 0), cache=cache).train
+    cache.decoded(files, "train", data.Preprocessing(8, (0,), (1,)))
+    kept = [cache.folder, *(file for file in cache.folder.iterdir() if file.suffix != ".lock")]
+    assert {(file.suffix, file.stat().st_mode & 0o077) for file in kept} == {
+        (suffix, 0) for suffix in ("", ".copy", ".json", ".pixels")
+    }

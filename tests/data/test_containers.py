@@ -152,6 +152,7 @@ def of_arrays(module_shell):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["shards", "parquet"])
 def test_three_ranks_with_workers_and_a_kill_give_the_bits_of_one_rank_on_arrays(shell, of_arrays, form):
     reader, write = FORMS[form]
@@ -285,6 +286,7 @@ def test_what_is_unclear_is_refused_until_a_key_names_it(tmp_path):
         data.parquet(tmp_path / "e")
 
 
+@pytest.mark.slow
 def test_test_shards_alone_are_scored_but_not_trained_on(shell, of_arrays):
     job = [
         "dataset=webdataset",
@@ -295,6 +297,7 @@ def test_test_shards_alone_are_scored_but_not_trained_on(shell, of_arrays):
     assert f"{of_arrays.result['val']['accuracy']:.2%}" in output
 
 
+@pytest.mark.slow
 def test_under_a_launcher_one_rank_of_a_host_lists_the_data(shell):
     write_folders(shell.folder / "set")
     counting = (

@@ -98,6 +98,7 @@ def test_a_model_without_a_range_sees_what_it_did_and_is_warned(tmp_path, caplog
     assert "values from 0 to 4095, which are read as 0 to 65535" in caplog.text
 
 
+@pytest.mark.slow
 def test_bands_train_and_predict_with_the_runs_range(shell):
     generator = np.random.default_rng(0)
     for number in range(48):

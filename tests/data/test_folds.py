@@ -57,6 +57,8 @@ def test_a_balanced_epoch_draws_equally_from_each_class_and_within_it(sizes, epo
     assert np.array_equal(next(order.micro_batches(end - 1, end, 1, 0, 1)).samples, batches[-1].samples)
 
 
+@pytest.mark.slow
+@pytest.mark.floors
 def test_cross_validation_scores_each_image_once_and_makes_one_row(shell):
     files = sorted(kit.write_photos(shell.folder / "photos").rglob("*.png"))
     patients = {str(file): f"p{number // 2}" for number, file in enumerate(files)}

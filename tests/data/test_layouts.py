@@ -320,6 +320,7 @@ def test_kaggles_imagenet_from_any_level(tmp_path, level):
     assert counts(data.imagenet(tmp_path / level)) == {"train": "n012 n022", "test": "n011 n021"}
 
 
+@pytest.mark.slow
 def test_a_run_and_prepare_say_what_was_read(shell):
     write(shell.folder / "pets", "{train,test}/{cat,dog} extra", {"notes.csv": "a,b"})
     job = [*QUIET, "dataset=folder", "dataset.root=pets", "backend.nproc=1", "trainer.epochs=1"]
@@ -336,12 +337,14 @@ def test_a_run_and_prepare_say_what_was_read(shell):
     assert (np.array(Image.open(sheet).convert("L")) == 0).mean() > 0.05  # The black images.
 
 
+@pytest.mark.slow
 def test_skipping_broken_files_may_not_lose_a_class(shell):
     write(shell.folder / "pets", "{cat,dog}", {"bird/1.png": "no image"})
     job = ["prepare", "dataset=folder", "dataset.root=pets", "dataset.skip_broken=true"]
     assert "Every image of bird in train is broken" in shell.refuse(*job)
 
 
+@pytest.mark.slow
 def test_a_list_of_tables_on_the_command_line_takes_its_splits_from_their_folders(shell):
     tables = {"train/all.csv": ROWS, "test/all.csv": "3.png,cat"}
     write(shell.folder / "pets", "images/{1,2,3}.png", tables)

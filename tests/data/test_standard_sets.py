@@ -180,6 +180,7 @@ def test_a_failed_download_leaves_no_file(tmp_path, server):
     assert [path.name for path in tmp_path.rglob("*idx*")] == []
 
 
+@pytest.mark.slow
 def test_jobs_that_start_together_download_once(shell, server):
     source = [
         f"dataset.mirrors=[{server.url}/good]",
@@ -193,6 +194,7 @@ def test_jobs_that_start_together_download_once(shell, server):
     assert set(server.requests.values()) == {2}  # One look at the mirror, and one download.
 
 
+@pytest.mark.slow
 def test_with_no_network_the_error_says_which_files_to_put_where(shell):
     output = shell.refuse(
         "train", *QUIET, "dataset=mnist", f"dataset.mirrors=[http://127.0.0.1:{free_port()}]"

@@ -88,6 +88,7 @@ def test_randomness_is_a_function_of_seed_epoch_and_sample():
     assert len(draws.unique()) == draws.numel()
 
 
+@pytest.mark.slow
 def test_a_generator_that_seeding_cannot_reach_is_warned_of(shell):
     code = """
 import numpy as np
@@ -151,3 +152,14 @@ class Stream(IterableDataset):
 def test_is_refused_with_its_cause(read, cause):
     with pytest.raises(UserError, match=cause):
         load(prepared(read))
+
+
+@pytest.mark.timeout(60)
+def test_a_dataset_that_cannot_be_pickled_is_read_by_workers(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(tmp_path / "scans.h5", "w") as file:
+        file["pixels"] = PIXELS
+    with h5py.File(tmp_path / "scans.h5") as file:
+        dataset = Samples(lambda i: (file["pixels"][i], LABELS[i]))
+        batch = load(prepared(lambda: dataset, workers=1, mean=[0.5], std=[0.25]))
+    torch.testing.assert_close(batch.images, kit.normalised(PIXELS))

@@ -8,7 +8,6 @@ from harness import QUIET, REPOSITORY, TINY
 from ddp_suite import UserError, data, models
 from ddp_suite.runs.config import GROUPS
 
-pytestmark = pytest.mark.slow
 MISTAKES = {
     "model=resnet5O": "Did you mean resnet50?",
     "modle=resnet50": "Did you mean model?",
@@ -44,6 +43,11 @@ MISTAKES = {
     "backend.restarts=-1": "backend.restarts=-1 is not valid",
     "-m seed=range(0,100000000)": "100,000,000 jobs, which is over the limit of 100,000",
     "-m seed=range(400) optimizer.lr=range(0,1,0.001)": "400,000 jobs",
+    "dataset.root=photos": "digits does not read it. For your own images, add dataset=folder",
+    "dataset.root=elsewhere/data": "dataset.root has no effect",
+    "+lr=0.1": "Did you mean optimizer.lr?",
+    "scheduler=constant scheduler.warmup=constant": "no effect with scheduler.warmup_epochs=0",
+    "mlflow.register_as=mine": "no effect with mlflow.enabled=False",
     "dataset=folder": "dataset.root needs a value",
     "dataset=imagenet dataset.root=nowhere": "nowhere is not a folder",
     "dataset=tiny_imagenet dataset.root=.": "has no train/",
@@ -69,8 +73,22 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("mistake", MISTAKES)
-def test_is_refused_with_its_cause_and_leaves_nothing(shell, mistake):
+BY_COMMAND = [
+    *(mistake for mistake in MISTAKES if mistake.startswith(("-m", "resume", "backend.restarts"))),
+    *("model=resnet5O", "trainer.epochs=-1", "dataset.root=photos", "task=multilabel"),
+]
+"""Those that the command itself refuses, and one of each stage before the ranks start."""
+
+
+@pytest.mark.parametrize("mistake", [mistake for mistake in MISTAKES if mistake not in BY_COMMAND])
+def test_is_refused_with_its_cause(refusal, tmp_path, mistake):
+    message = refusal("mlflow.enabled=false", *mistake.split())
+    assert MISTAKES[mistake] in message and len(message.splitlines()) <= 3
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("mistake", BY_COMMAND)
+def test_the_command_says_only_that_and_leaves_nothing(shell, mistake):
     output = shell.refuse("train", "mlflow.enabled=false", *mistake.split())
     assert MISTAKES[mistake] in output
     assert output.startswith("Error: ")
@@ -86,21 +104,32 @@ def test_is_refused_with_its_cause_and_leaves_nothing(shell, mistake):
         ("dataset:\n  val_fracton: 0.2", "Did you mean val_fraction?"),
         ("mlflow:\n  experiement: x", "Did you mean experiment?"),
         ("callbacks:\n  checkpoint:\n    monitor: val_loss", "callbacks.checkpoint needs a `_target_`"),
+        ("dataset:\n  root: photos", "add dataset=folder"),
         ("model: resnet18", "override /model: NAME"),
         ("trainer:\n  epochs: many", "trainer.epochs='many' is not valid"),
         ("trainer:\n\tepochs: 3", "Cannot read"),
         ("seed: ${nothing}", "nothing"),
     ],
 )
-def test_mistakes_in_a_yaml_file(shell, text, cause):
+def test_mistakes_in_a_yaml_file(shell, refusal, text, cause):
     (shell.folder / "experiments").mkdir()
     (shell.folder / "experiments/mine.yaml").write_text(text)
-    assert cause in shell.refuse("train", *QUIET, "experiment=mine")
+    assert cause in refusal(*QUIET, "experiment=mine")
 
 
-def test_a_folder_of_images_is_not_silently_ignored(shell):
-    run = shell.train(*QUIET, "dataset.root=photos", "trainer.max_steps=1", "backend.nproc=2")
-    assert run.output.count("Warning: dataset=digits does not read dataset.root") == 1
+@pytest.mark.slow
+def test_a_key_may_serve_another_key_or_another_of_a_sweeps_jobs(shell):
+    referred_to = ["dataset.root=7", "+dataset.salt=${oc.decode:${dataset.root}}"]
+    runs = shell.sweep(*TINY, *referred_to, "scheduler.warmup_epochs=0,1", "scheduler.warmup=constant")
+    assert [run.result["status"] for run in runs] == ["finished"] * 2
+
+
+def test_keys_for_a_hold_out_are_refused_beside_a_val_folder(shell, refusal):
+    for split in ("train", "val"):
+        kit.write_photos(shell.folder / "photos" / split)
+    for key in ("dataset.val_fraction", "dataset.split_seed"):
+        message = refusal(*QUIET, "dataset=folder", "dataset.root=photos", f"{key}=0")
+        assert f"{key} has no effect, since the data has a val split" in message
 
 
 def test_a_missing_extra_is_named_with_its_packages(monkeypatch):
@@ -111,11 +140,13 @@ def test_a_missing_extra_is_named_with_its_packages(monkeypatch):
         models.timm("resnet18")
 
 
+@pytest.mark.slow
 def test_paths_work_as_typed(shell):
     run = shell.train(*TINY, "trainer.epochs=1", into="l'été [1], a=b (x) 007")
     assert shell.train(*TINY, f"weights={run.path}", into="1e3").result["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_help_lists_groups_and_examples_without_torch(shell):
     output = shell.spawn(sys.executable, "-X", "importtime", REPOSITORY / "train.py", "--help").wait().output
     imported = {
@@ -133,6 +164,7 @@ def test_windows_is_refused_in_words(shell):
     )
 
 
+@pytest.mark.slow
 def test_deep_folders_and_a_link_to_itself_give_no_traceback(shell):
     photos = kit.write_photos(shell.folder / "photos")
     job = ["prepare", "dataset=folder", "dataset.root=photos"]

@@ -13,10 +13,10 @@ import pytest
 import yaml
 from harness import QUIET, REPOSITORY, TINY, runs_in, trouble
 
-pytestmark = pytest.mark.slow
 RECIPES = sorted(file.stem for file in (REPOSITORY / "experiments").glob("*.yaml"))
 
 
+@pytest.mark.slow
 def test_the_default_run_learns_digits_and_leaves_a_whole_folder(shell):
     output = shell.run("train", "mlflow.enabled=false", "backend.nproc=2").output
     (run,) = runs_in(shell.folder / "outputs")
@@ -33,6 +33,7 @@ def test_the_default_run_learns_digits_and_leaves_a_whole_folder(shell):
     assert run.result["peak_memory_mib"] > 100
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar(shell):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 40, 120, 0, 0))
@@ -42,6 +43,7 @@ def test_a_terminal_gets_a_bar(shell):
     assert re.search(r"%\|.*\| \d/8, ETA .* images/s, loss \d", screen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_runs(shell, name):
     """As shipped, but on one rank, a few small images and shallow ResNets."""
@@ -73,6 +75,7 @@ def test_every_recipe_runs(shell, name):
     assert {run.result["status"] for run in runs} == {"finished"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["mnist_allreduce", "extended"])
 def test_another_optimizer_does_not_inherit_a_recipes_rate_or_momentum(shell, recipe):
     shell.write({"experiments/extended.yaml": "defaults: [mnist_allreduce, _self_]\nseed: 1"})
@@ -83,6 +86,7 @@ def test_another_optimizer_does_not_inherit_a_recipes_rate_or_momentum(shell, re
     assert run.result["batch_size"] == 64
 
 
+@pytest.mark.slow
 def test_a_users_own_model_and_experiment_need_no_fork(shell):
     files = {
         "mine.py": "from torch import nn\ndef net(num_classes, image_size, hidden: int):\n"
@@ -97,6 +101,7 @@ def test_a_users_own_model_and_experiment_need_no_fork(shell):
     assert run.result["parameters"] == 785 * 5 + 6 * 10
 
 
+@pytest.mark.slow
 def test_a_users_option_wins_over_a_shipped_one_and_says_so(shell):
     shell.write({"conf/optimizer/sgd.yaml": "_target_: torch.optim.SGD\nlr: 0.25"})
     run = shell.train(*TINY, "scheduler=constant", "backend.nproc=2")
@@ -104,6 +109,7 @@ def test_a_users_option_wins_over_a_shipped_one_and_says_so(shell):
     assert run.output.count("conf/optimizer/sgd.yaml is used in place of ddp-suite's own sgd.") == 1
 
 
+@pytest.mark.slow
 def test_config_dir_adds_options_and_recipes(shell):
     shell.write(
         {
@@ -117,6 +123,7 @@ def test_config_dir_adds_options_and_recipes(shell):
     assert "Did you mean slow?" in shell.refuse("prepare", "--config-dir=my configs", "optimizer=slo")
 
 
+@pytest.mark.slow
 def test_hydras_own_job_settings_and_callbacks_apply(shell):
     hook = "+hydra.callbacks.keep._target_=hydra.experimental.callbacks.PickleJobInfoCallback"
     job = [
@@ -130,6 +137,8 @@ def test_hydras_own_job_settings_and_callbacks_apply(shell):
     assert {"overrides.yaml", "job_return.pickle"} <= {file.name for file in run.path.glob(".hydra/*")}
 
 
+@pytest.mark.slow
+@pytest.mark.floors
 def test_tensorboard_and_the_profiler(shell):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     run = shell.train(*TINY, "callbacks=[tensorboard,profiler]", "callbacks.profiler.steps=2")
@@ -149,6 +158,7 @@ def test_tensorboard_and_the_profiler(shell):
     assert "aten::" in (run.path / "profile/operators.txt").read_text()
 
 
+@pytest.mark.slow
 def test_a_typed_batch_size_beats_a_recipes_batch_per_rank(shell):
     job = [*QUIET, "experiment=cifar10_resnet50", "model=small_cnn", "dataset=digits", "trainer.max_steps=1"]
     assert shell.train(*job, "trainer.batch_size=64").result["batch_size"] == 64

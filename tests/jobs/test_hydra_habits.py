@@ -6,7 +6,6 @@ import pytest
 import yaml
 from harness import BIN, PLAIN_NET, QUIET, TINY, runs_in, trouble
 
-pytestmark = pytest.mark.slow
 SHORT = [*TINY, "trainer.max_steps=1"]
 RECIPE = "trainer:\n  max_steps: 1\n"
 
@@ -19,6 +18,7 @@ def first_rate(run):
     return run.result["history"]["lr"][0]
 
 
+@pytest.mark.slow
 def test_free_keys_can_be_referred_to_and_are_kept(shell):
     recipe = "tags: [a, b]\npaths:\n  cache: elsewhere\nloader:\n  cache_dir: ${paths.cache}\n"
     shell.write({"experiments/mine.yaml": recipe})
@@ -28,12 +28,14 @@ def test_free_keys_can_be_referred_to_and_are_kept(shell):
     assert shell.resume(run, "trainer.max_steps=2").result["steps"] == 2
 
 
+@pytest.mark.slow
 def test_a_free_key_that_looks_like_a_slip_is_refused_or_warned_of(shell):
     shell.write({"experiments/mine.yaml": "optimiser:\n  lr: 0.1\n"})
     assert "Did you mean optimizer?" in shell.refuse("train", *SHORT, "experiment=mine")
-    assert "no effect. Did you mean optimizer.lr?" in shell.train(*SHORT, "+lr=0.01").output
+    assert "no effect. Did you mean optimizer.lr?" in shell.refuse("train", *SHORT, "+lr=0.01")
 
 
+@pytest.mark.slow
 def test_instantiates_own_keys(shell):
     code = """
 import json
@@ -52,6 +54,7 @@ def net(width, activation, sizes, num_classes):
     assert first_rate(run) == 0.002 and "square_avg" in run.checkpoint()["training"]["optimizer"][0]
 
 
+@pytest.mark.slow
 def test_a_recipe_and_callbacks_can_be_added_with_a_plus(shell):
     shell.write({"experiments/mine.yaml": RECIPE})
     run = shell.train(*TINY, "+experiment=mine", "+callbacks=ema", "+callbacks=early_stopping")
@@ -73,6 +76,7 @@ def test_shell_completion(shell, typed, offered):
     assert done.output.strip() == offered
 
 
+@pytest.mark.slow
 def test_completion_installs_into_bash(shell):
     script = f'eval "$({BIN}/ddp-suite train -sc install=bash)" && complete -p'
     assert "hydra_bash_completion ddp-suite" in shell.spawn("bash", "-c", script).wait().output
@@ -87,6 +91,7 @@ def test_a_primary_config_of_the_users_own(shell, flags):
     assert (stored["seed"], stored["choices"]["optimizer"]) == (4, "adam")
 
 
+@pytest.mark.slow
 def test_a_new_run_from_an_old_ones_config(shell):
     settings = [*TINY, *PLAIN_NET, "callbacks=ema", "optimizer=adamw", "seed=3"]
     old, expected = (
@@ -99,22 +104,26 @@ def test_a_new_run_from_an_old_ones_config(shell):
     assert config(new) == config(expected) and new.result["id"] != old.result["id"]
 
 
+@pytest.mark.slow
 def test_a_glob_of_recipes(shell):
     shell.write({f"experiments/mine_{seed}.yaml": f"{RECIPE}seed: {seed}\n" for seed in (5, 6)})
     assert [config(run)["seed"] for run in shell.sweep(*TINY, "experiment=glob(mine_*)")] == [5, 6]
 
 
+@pytest.mark.slow
 def test_a_comma_inside_an_interpolation_does_not_split_a_sweep(shell):
     runs = shell.sweep(*SHORT, "loader.cache_dir=${oc.env:NOT_SET,scratch}", "seed=1,2")
     assert [config(run)["loader"]["cache_dir"] for run in runs] == [str(shell.folder / "scratch")] * 2
 
 
+@pytest.mark.slow
 def test_choice_under_a_recipe_that_sets_multirun(shell):
     shell.write({"experiments/many.yaml": "hydra:\n  mode: MULTIRUN\n"})
     shell.run("train", *SHORT, "experiment=many", "seed=choice(7,8)", "hydra.sweep.dir=sweep")
     assert [config(run)["seed"] for run in runs_in(shell.folder / "sweep")] == [7, 8]
 
 
+@pytest.mark.slow
 def test_cfg_job_shows_what_the_run_uses(shell):
     finetune = yaml.safe_load(
         shell.run("train", "experiment=finetune", "optimizer=sgd", "--cfg", "job").output
@@ -147,6 +156,7 @@ class Watcher(Callback):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "status", "seen"),
     [
@@ -163,6 +173,7 @@ def test_hydras_callbacks_see_the_true_outcome(shell, overrides, status, seen):
     assert (shell.folder / "statuses.txt").read_text().split() == seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["backend.nproc=2"], ["hydra/job_logging=default"]])
 def test_the_users_logging_reaches_the_console_and_the_log_once(shell, more):
     code = """
@@ -189,6 +200,7 @@ class Talker(kit.Callback):
         assert [text.count(line) for line in ("building mine", "I saw 1 steps", "too fine")] == [1, 1, 0]
 
 
+@pytest.mark.slow
 def test_an_empty_recipe_and_one_named_yml_are_explained(shell):
     shell.write({"experiments/empty.yaml": "# nothing yet\n", "experiments/other.yml": RECIPE})
     assert "is empty, so experiment=empty changes nothing" in shell.train(*SHORT, "experiment=empty").output

@@ -15,14 +15,13 @@ from PIL import Image
 
 from ddp_suite import models
 
-pytestmark = pytest.mark.slow
-
 
 def rows(file):
     with file.open(newline="") as text:
         return list(csv.DictReader(text))
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_as_it_is(shell):
     """torchvision finds the file in its own cache."""
     torch.manual_seed(0)
@@ -53,6 +52,7 @@ def test_a_pretrained_model_as_it_is(shell):
     )
 
 
+@pytest.mark.slow
 def test_a_file_of_weights_is_told_what_it_does_not_say(shell):
     photos = kit.write_photos(shell.folder / "photos", size=(16, 16))
     model = models.small_cnn(num_classes=3, in_channels=3).eval()
@@ -84,6 +84,7 @@ def test_a_file_of_weights_is_told_what_it_does_not_say(shell):
     )
 
 
+@pytest.mark.slow
 def test_a_run_lists_its_predictions_and_names_a_class_that_it_never_predicts(shell):
     classes = {"-1": (200, 30, 30), "+1": (30, 30, 200), "=1+1": (200, 30, 30)}
     for seed, split in enumerate(("train", "val", "test")):
@@ -110,6 +111,7 @@ def test_a_run_lists_its_predictions_and_names_a_class_that_it_never_predicts(sh
     assert not [line for line in ours if len(line) > 100 and str(shell.folder) not in line]
 
 
+@pytest.mark.slow
 def test_the_first_line_comes_before_torch_is_loaded(shell):
     command = shell.spawn(sys.executable, "-X", "importtime", TRAIN[1], *TINY, "trainer.max_steps=1")
     output = command.wait().output

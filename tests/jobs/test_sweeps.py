@@ -10,7 +10,6 @@ from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.job import Job
 from ddp_suite.runs.sweep import SweepFolder
 
-pytestmark = pytest.mark.slow
 JOB = [*TINY, *PLAIN_NET, "backend.nproc=2"]
 SERIAL = [*TINY, *PLAIN_NET]
 EACH_RANK = "+callbacks.each={_target_:kit.SaveEachRank}"
@@ -21,6 +20,7 @@ def summary(shell):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_rank_counts_really_differ(shell):
     runs = shell.sweep(*TINY, "backend.nproc=1,2", EACH_RANK)
     assert [(run.result["world_size"], run.result["backend"]["collectives"]) for run in runs] == [
@@ -31,6 +31,7 @@ def test_rank_counts_really_differ(shell):
     assert "differ in per-rank batch" in runs[0].output
 
 
+@pytest.mark.slow
 def test_failed_jobs_are_reported_at_once_and_rank_last_while_the_others_go_on(shell):
     runs = shell.sweep(*JOB, "optimizer.lr=0.03,1e30,-1,0.0001,0.05", *trouble("raise", 1, rank=1), status=1)
     assert [run.result["status"] for run in runs] == ["failed", "diverged", "failed", "finished", "finished"]
@@ -55,6 +56,7 @@ def test_fail_fast(shell):
     assert len(summary(shell)) == 2
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_continues_and_never_reuses_other_settings(shell):
     job = [*SERIAL, *trouble("SIGTERM", 6), "trainer.log_every_steps=1"]
     first, partial = shell.sweep(*job, "trainer.epochs=1,2,3", status=143)
@@ -75,6 +77,8 @@ def test_an_interrupted_sweep_continues_and_never_reuses_other_settings(shell):
     assert sorted(row["trainer.epochs"] for row in summary(shell)) == ["1", "4"]
 
 
+@pytest.mark.slow
+@pytest.mark.floors
 def test_optuna_searches_on_validation_and_survives_a_diverged_trial(shell):
     pytest.importorskip("optuna")
     search = [
@@ -93,6 +97,7 @@ def test_optuna_searches_on_validation_and_survives_a_diverged_trial(shell):
     assert f"best_value: {max(scores)[0]}" in (shell.folder / "sweep/optimization_results.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_a_study_storage_that_optuna_cannot_use_is_refused(shell):
     pytest.importorskip("optuna")
     search = [*SERIAL, "experiment=search_lr", "hydra.sweeper.storage=sqlite:///study.db"]
@@ -100,6 +105,8 @@ def test_a_study_storage_that_optuna_cannot_use_is_refused(shell):
     assert not list(shell.folder.glob("[!.]*"))
 
 
+@pytest.mark.slow
+@pytest.mark.floors
 @pytest.mark.parametrize(
     "launcher",
     [
@@ -122,6 +129,8 @@ def test_submitits_tasks_are_one_run(shell, launcher):
     assert_same_weights(run.weights(), shell.train(*JOB).weights())
 
 
+@pytest.mark.slow
+@pytest.mark.floors
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_jobs_side_by_side_have_their_own_cores(shell):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
@@ -142,6 +151,7 @@ def test_jobs_side_by_side_have_their_own_cores(shell):
     assert len(runs_in(shell.folder / "sweep")) == len(summary(shell)) == 2
 
 
+@pytest.mark.slow
 def test_a_finished_job_is_not_reused_for_other_data(shell):
     sweep = [
         "train",
@@ -155,6 +165,7 @@ def test_a_finished_job_is_not_reused_for_other_data(shell):
     assert [run.path.name for run in runs_in(shell.folder / "sweep")] == ["0", "0_1"]
 
 
+@pytest.mark.slow
 def test_a_swept_groups_own_keys_can_be_set_and_a_bad_config_stops_only_its_job(shell):
     (run,) = shell.sweep(*TINY, "model=timm,resnet9", "model.width=4", "trainer.epochs=1", status=2)
     assert "model.name needs a value" in run.output
@@ -164,11 +175,13 @@ def test_a_swept_groups_own_keys_can_be_set_and_a_bad_config_stops_only_its_job(
     assert [run.checkpoint()["config"]["model"]["mirror"] for run in runs] == [True, True]
 
 
+@pytest.mark.slow
 def test_a_signal_during_a_jobs_last_step_still_stops_the_sweep(shell):
     (run,) = shell.sweep(*JOB, "seed=1,2", *trouble("SIGTERM", 8, rank=1), status=143)
     assert run.result["status"] == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tasks", [1, 2])
 def test_submitit_requeues_a_preempted_job(shell, tasks):
     pytest.importorskip("submitit")

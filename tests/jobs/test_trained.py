@@ -77,6 +77,7 @@ def test_the_val_split_is_cut_again_as_in_training(shell, trained):
     )
 
 
+@pytest.mark.slow
 def test_other_data_is_scored_whole_with_classes_matched_by_name(shell, trained, moved):
     new = kit.write_photos(shell.folder / "new", 12, dict(list(CLASSES.items())[2:]))
     shell.run("evaluate", moved, "dataset.root=new", "output=scores")
@@ -103,6 +104,7 @@ def test_predictions_are_the_models_and_text_stays_text(shell, trained, moved):
         assert list(map(float, row[2::2])) == pytest.approx(sorted(shares.tolist(), reverse=True), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_under_a_launcher_only_rank_zero_predicts(shell, trained, moved):
     predict = ["predict", moved, f"input={trained.path.parent}/photos/test", "output=p.csv"]
     for rank in (1, 0):
@@ -117,6 +119,8 @@ def test_a_head_that_does_not_fit_is_never_replaced_by_an_untrained_one(shell, t
     assert "missing: fc.weight" in shell.refuse("export", "checkpoint=headless.pt", "output=m.safetensors")
 
 
+@pytest.mark.slow
+@pytest.mark.floors
 def test_exports_give_the_checkpoints_logits(shell, trained, moved):
     onnxruntime = pytest.importorskip("onnxruntime")
     images, expected = logits_by_hand(
@@ -154,6 +158,7 @@ def test_a_strangers_checkpoint_runs_no_code(shell, trained, where):
     assert not marker.exists()
 
 
+@pytest.mark.slow
 def test_options_in_the_working_folder_count_only_when_named(shell, trained, moved):
     shell.write(
         {
@@ -169,6 +174,7 @@ def test_options_in_the_working_folder_count_only_when_named(shell, trained, mov
     assert not (shell.folder / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_runs_subset_follows_its_own_data_only(shell):
     kit.write_photos(shell.folder / "photos", 10)
     job = ["dataset=folder", "dataset.root=photos", "dataset.max_images=6", "backend.nproc=1"]
@@ -181,6 +187,7 @@ def test_a_runs_subset_follows_its_own_data_only(shell):
     assert ", 6 images" in shell.run(*evaluate, "dataset.root=new", "dataset.max_images=6").output
 
 
+@pytest.mark.slow
 def test_ones_own_classes_load_when_trusted(shell):
     shell.write({"conf/dataset/mine.yaml": "_target_: kit.patterns"})
     run = shell.train(*TINY, "dataset=mine", "model=mnist_cnn", "model._target_=kit.PlainNet")
@@ -191,6 +198,7 @@ def test_ones_own_classes_load_when_trusted(shell):
     )
 
 
+@pytest.mark.slow
 def test_a_hold_out_of_changed_data_comes_with_a_warning(shell):
     photos = kit.write_photos(shell.folder / "photos")
     shell.train(*QUIET, "dataset=folder", "dataset.root=photos", "trainer.epochs=1")
@@ -201,6 +209,7 @@ def test_a_hold_out_of_changed_data_comes_with_a_warning(shell):
     assert ", 2 images" in output
 
 
+@pytest.mark.slow
 def test_an_export_keeps_its_classes_and_preprocessing_as_weights(shell, trained, moved):
     shell.run("export", moved, "output=model.safetensors")
     run = shell.train(*TINY, "weights=model.safetensors", "trainer.epochs=1")

@@ -11,7 +11,6 @@ import kit
 import pytest
 from harness import PLAIN_NET, QUIET, TINY, TRAIN, Run, needs_mpi, runs_in, trouble
 
-pytestmark = pytest.mark.slow
 TIMEOUT = 5
 JOB = [*TINY, "backend.nproc=2", f"backend.timeout={TIMEOUT}"]
 STALLED = f"No progress within backend.timeout, {TIMEOUT} s."
@@ -21,6 +20,7 @@ def slow_data(how):
     return ["dataset._target_=kit.slow_patterns", f"+dataset.seconds={2 * TIMEOUT}", f"+dataset.how={how}"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "places"),
     [
@@ -43,16 +43,19 @@ def test_a_hang_ends_the_job_and_says_where_each_rank_stood(shell, overrides, pl
     assert run.result["status"] == "failed" and "Traceback" not in run.output
 
 
+@pytest.mark.slow
 def test_the_only_rank_is_frozen(shell):
     run = shell.train(*JOB, "backend.nproc=1", *trouble("SIGSTOP", 2), status=1)
     assert "Rank 0 was frozen for longer than backend.timeout" in run.result["error"]
 
 
+@pytest.mark.slow
 def test_a_hang_in_the_users_code_before_the_start(shell):
     output = shell.train(*JOB, *slow_data("sleep"), status=1).output
     assert STALLED in output and "slow_patterns" in output
 
 
+@pytest.mark.slow
 def test_a_hang_in_fit_raises(shell):
     script = f"""
 import ddp_suite, kit
@@ -70,12 +73,14 @@ except ddp_suite.JobError as error:
     assert Run(shell.folder / "run").result["status"] == "failed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["write", "compute"])
 def test_ranks_wait_for_one_that_downloads_or_builds_for_long(by_hand, how):
     for command in by_hand.start_all(*JOB, *slow_data(how)):
         command.wait()
 
 
+@pytest.mark.slow
 def test_ranks_wait_for_a_continued_sweeps_look_at_the_data(by_hand):
     data = ["dataset._target_=kit.slow_patterns", "+dataset.how=compute", "+dataset.seconds=0"]
     for more in ({}, {"KIT_SECONDS": 2 * TIMEOUT}):
@@ -84,6 +89,7 @@ def test_ranks_wait_for_a_continued_sweeps_look_at_the_data(by_hand):
     assert [run.result["status"] for run in runs_in(by_hand.shells[0].folder / "sweep")] == ["finished"]
 
 
+@pytest.mark.slow
 def test_a_long_evaluation_is_no_hang(shell):
     slow = [
         "model._target_=kit.SlowToScore",
@@ -95,6 +101,7 @@ def test_a_long_evaluation_is_no_hang(shell):
     assert run.result["val"]["count"] == 16
 
 
+@pytest.mark.slow
 def test_waiting_for_another_jobs_cache_is_no_hang(shell):
     kit.write_photos(shell.folder / "photos")
     job = [
@@ -112,12 +119,14 @@ def test_waiting_for_another_jobs_cache_is_no_hang(shell):
     command.wait()
 
 
+@pytest.mark.slow
 def test_waiting_for_a_lock_that_a_frozen_rank_holds_is_a_hang(by_hand, tmp_path):
     data = ["dataset._target_=kit.patterns_behind_a_frozen_lock", f"+dataset.lock={tmp_path / 'lock'}"]
     output = by_hand.start_all(*JOB, *data)[0].wait(1).output
     assert STALLED in output and "rank 1: does not answer" in output
 
 
+@pytest.mark.slow
 def test_a_job_that_was_suspended_goes_on(shell):
     command = shell.start("train", *JOB, "+callbacks.crawl._target_=kit.Crawl", *trouble("crawl", 1))
     command.wait_for((shell.folder / "troubled").exists)
@@ -127,6 +136,7 @@ def test_a_job_that_was_suspended_goes_on(shell):
     command.wait()
 
 
+@pytest.mark.slow
 def test_a_worker_that_hangs_at_birth_is_forked_again(shell):
     run = shell.train(*TINY, "loader.workers=1", "+callbacks.hang._target_=kit.FirstWorkerHangsAtBirth")
     assert (shell.folder / "hung").exists()
@@ -137,6 +147,7 @@ WORKERS = [*QUIET, "dataset=folder", "dataset.root=photos", "loader.cache=false"
 WORKERS += ["dataset.image_size=224", "model.width=2", "trainer.batch_size=32", "trainer.epochs=3"]
 
 
+@pytest.mark.slow
 def test_workers_need_no_room_in_dev_shm_and_no_short_tmpdir(shell):
     """A batch is 4.8 MB."""
     small_shm = ["unshare", "--mount", "sh", "-c"]

@@ -20,7 +20,6 @@ from harness import (
     trouble,
 )
 
-pytestmark = pytest.mark.slow
 JOB = [*TINY, *PLAIN_NET, "augment=crop_flip", "backend.timeout=120"]
 
 
@@ -58,12 +57,15 @@ def start_two_ranks(shell, launcher, *job):
     return shell.start("train", *job, "backend.nproc=2")
 
 
+@pytest.mark.slow
+@pytest.mark.floors
 @pytest.mark.parametrize("launcher", ["ddp-suite", "torchrun"])
 def test_every_sync_gives_the_same_weights(shell, serial, launcher):
     assert start_two_ranks(shell, launcher, *JOB, *EVERY_SYNC).wait().output.count("Finished after") == 3
     check_sweep(shell, serial, launcher)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rendezvous", ["tcp", "stale file"])
 @pytest.mark.parametrize("launcher", ["ddp-suite", "torchrun"])
 def test_the_other_ways_to_meet(shell, serial, launcher, rendezvous):
@@ -73,6 +75,8 @@ def test_the_other_ways_to_meet(shell, serial, launcher, rendezvous):
     assert_same_weights(run.weights(), serial.weights())
 
 
+@pytest.mark.slow
+@pytest.mark.floors
 @needs_mpi
 def test_mpiexec_gives_the_same_weights_over_gloo_and_over_mpi(shell, serial):
     job = [override for override in JOB if override != "backend=cpu_gloo"]
@@ -81,6 +85,7 @@ def test_mpiexec_gives_the_same_weights_over_gloo_and_over_mpi(shell, serial):
     check_sweep(shell, serial, "MPI", collectives=["gloo", "mpi"])
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_cpu_mpi_starts_its_own_ranks_which_are_tracked_and_get_a_signal(shell):
     job = [*JOB, "backend=cpu_mpi", "backend.nproc=2", "trainer.epochs=10000", *trouble("crawl", 2)]
@@ -96,6 +101,7 @@ def test_cpu_mpi_starts_its_own_ranks_which_are_tracked_and_get_a_signal(shell):
     assert run.result["mlflow_run_id"]
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_the_first_error_is_shown_and_recorded_under_mpiexec_and_a_wrapper(shell):
     wrapper = ["sh", "-c", '"$@"; exit $?', "wrapper"]
@@ -106,6 +112,7 @@ def test_the_first_error_is_shown_and_recorded_under_mpiexec_and_a_wrapper(shell
     assert "the trouble that came first" in Run(shell.folder / "run").result["error"]
 
 
+@pytest.mark.slow
 @pytest.mark.slurm
 @pytest.mark.skipif(
     not os.environ.get("DDP_SUITE_TEST_SLURM"), reason="set DDP_SUITE_TEST_SLURM=1 on a cluster"
@@ -115,6 +122,7 @@ def test_srun(shell, serial):
     check_sweep(shell, serial, "srun")
 
 
+@pytest.mark.slow
 def test_torch_distributed_launch_with_new_interpreters(shell, serial):
     shell.start(
         "--nproc-per-node=2", *on_loopback(), TRAIN[1], *JOB, module="torch.distributed.launch"
@@ -123,6 +131,7 @@ def test_torch_distributed_launch_with_new_interpreters(shell, serial):
     assert_same_weights(Run(folder).weights(), serial.weights())
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_run_which_goes_on_by_itself(shell, serial):
     job = [*JOB, "resume=auto", "hydra.run.dir=run", *trouble("SIGKILL", 6, rank=1)]
     shell.torchrun(TRAIN[1], *job, options=["--max-restarts=1"]).wait()
@@ -131,6 +140,7 @@ def test_torchrun_restarts_a_killed_run_which_goes_on_by_itself(shell, serial):
     assert_same_weights(run.weights(), serial.weights())
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_nodes(shell, serial):
     nodes = ["--nnodes=2", "--nproc-per-node=1", *on_loopback()]
     for node in [shell.torchrun(TRAIN[1], *JOB, options=[*nodes, f"--node-rank={rank}"]) for rank in (0, 1)]:
@@ -139,6 +149,7 @@ def test_torchrun_on_two_nodes(shell, serial):
     assert_same_weights(Run(folder).weights(), serial.weights())
 
 
+@pytest.mark.slow
 def test_ranks_that_start_seconds_apart_and_share_no_files_make_and_resume_one_run(by_hand, serial):
     early = by_hand.start(1, *JOB, "trainer.max_steps=5")
     time.sleep(2.5)
@@ -152,6 +163,7 @@ def test_ranks_that_start_seconds_apart_and_share_no_files_make_and_resume_one_r
     assert not list(by_hand.shells[1].folder.glob("[!.]*"))
 
 
+@pytest.mark.slow
 def test_ranks_with_different_configs_are_refused(by_hand):
     first, second = by_hand.start(0, *JOB), by_hand.start(1, *JOB, "optimizer.lr=0.2", "seed=3")
     assert "seed (0 and 3), optimizer.lr (0.05 and 0.2)" in first.wait(2).output
@@ -159,6 +171,7 @@ def test_ranks_with_different_configs_are_refused(by_hand):
     assert not (by_hand.shells[0].folder / "outputs").exists()
 
 
+@pytest.mark.slow
 def test_a_path_that_begins_with_the_runs_folder_is_no_difference(by_hand, tmp_path):
     job = [*JOB, f"hydra.run.dir={tmp_path}/cats"]
     job += [f"+callbacks.trouble={{_target_:kit.Trouble,action:'{tmp_path}/cats.csv',step:999}}"]
@@ -167,6 +180,7 @@ def test_a_path_that_begins_with_the_runs_folder_is_no_difference(by_hand, tmp_p
     assert Run(tmp_path / "cats").result["status"] == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_hand", [3], indirect=True)
 def test_a_rank_that_never_arrives(by_hand):
     first, second = (by_hand.start(rank, *JOB, "backend.timeout=6") for rank in (0, 1))
@@ -174,6 +188,7 @@ def test_a_rank_that_never_arrives(by_hand):
     assert "2 of 3 ranks" in second.wait(1).output
 
 
+@pytest.mark.slow
 def test_hosts_with_other_data_are_refused(by_hand):
     by_hand.shells[1].environment["KIT_SALT"] = "1"
     first, _ = (
@@ -182,6 +197,7 @@ def test_hosts_with_other_data_are_refused(by_hand):
     assert "Rank 1 has other data than rank 0" in first.wait(2).output
 
 
+@pytest.mark.slow
 def test_a_sweep_under_a_launcher_goes_on_past_a_bad_job(by_hand):
     sweep = [*JOB, "-m", "optimizer.lr=-1,1e30,0.1", "hydra.sweep.dir=sweep"]
     for command in [by_hand.start(rank, *sweep) for rank in (0, 1)]:
@@ -190,11 +206,13 @@ def test_a_sweep_under_a_launcher_goes_on_past_a_bad_job(by_hand):
     assert statuses == ["failed", "diverged", "finished"]
 
 
+@pytest.mark.slow
 def test_a_search_is_refused_under_a_launcher(by_hand):
     pytest.importorskip("optuna")
     assert "must be a plain grid" in by_hand.start(0, *JOB, "experiment=search_lr").wait(2).output
 
 
+@pytest.mark.slow
 def test_two_jobs_started_together_do_not_collide(shell):
     time.sleep(1 - time.time() % 1)
     for job in [shell.start("train", *JOB, "backend.nproc=2") for _ in range(3)]:
@@ -202,6 +220,7 @@ def test_two_jobs_started_together_do_not_collide(shell):
     assert [run.result["status"] for run in runs_in(shell.folder / "outputs")] == ["finished"] * 3
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_two_mpiexec_runs_in_one_batch_job_do_not_meet(shell):
     job = [*MPIEXEC, *TRAIN, *JOB, *trouble("pause", 1)]
@@ -213,6 +232,7 @@ def test_two_mpiexec_runs_in_one_batch_job_do_not_meet(shell):
     assert [run.result["status"] for run in runs_in(shell.folder)] == ["finished"] * 2
 
 
+@pytest.mark.slow
 def test_a_job_of_one_pod_starts_its_own_ranks(shell):
     pod = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "23456"}
     assert shell.train(*JOB, "backend.nproc=2", env=pod).result["world_size"] == 2
@@ -220,6 +240,7 @@ def test_a_job_of_one_pod_starts_its_own_ranks(shell):
     assert "backend.nproc=2 does not apply: torchrun starts the ranks" in launched.output
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not any(a.address == "::1" for a in psutil.net_if_addrs()["lo"]), reason="needs IPv6")
 def test_an_ipv6_address(by_hand, serial):
     apart = {"MASTER_ADDR": "::1", "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "GLOO_SOCKET_IFNAME": "lo"}

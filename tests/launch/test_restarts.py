@@ -6,7 +6,6 @@ import signal
 import pytest
 from harness import MPIEXEC, TINY, TRAIN, Run, needs_mpi, runs_in, trouble
 
-pytestmark = pytest.mark.slow
 EXACT = [*TINY, "sync=exact", "trainer.epochs=3", "augment=crop_flip"]
 JOB = [*EXACT, "backend.nproc=2", "backend.restarts=2"]
 
@@ -22,6 +21,7 @@ def assert_healed(run, unbroken, resumed_at=(4,)):
     assert run.bits() == unbroken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "rank", "cause"),
     [
@@ -42,12 +42,14 @@ def test_a_fault_is_healed_in_the_same_folder(shell, unbroken, fault, rank, caus
     assert cause in log and "Restart 1 of 2." in log
 
 
+@pytest.mark.slow
 def test_a_fault_before_the_first_checkpoint(shell, unbroken):
     run = shell.train(*JOB, *trouble("SIGKILL", 2))
     assert "had saved no checkpoint yet, so it starts again from step 0" in run.output
     assert_healed(run, unbroken, resumed_at=[])
 
 
+@pytest.mark.slow
 def test_the_restarts_run_out_and_callbacks_hear_of_one_ending(shell):
     run = shell.train(*JOB, "+callbacks.fails._target_=kit.AlwaysFails", status=1)
     assert (run.result["status"], run.result["restarts"]) == ("failed", 2)
@@ -55,6 +57,7 @@ def test_the_restarts_run_out_and_callbacks_hear_of_one_ending(shell):
     assert (shell.folder / "endings.txt").read_text() == "failed\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "exit_status", "status"),
     [
@@ -75,6 +78,7 @@ def test_a_sweeps_job_is_healed(shell, unbroken):
     assert (other.result["status"], other.result["restarts"]) == ("finished", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "rank"), [("SIGKILL", 0), ("SIGSEGV", 1)])
 def test_ranks_that_a_launcher_started_are_healed(by_hand, unbroken, fault, rank):
     for command in by_hand.start_all(*JOB, *trouble(fault, 6, rank), "hydra.run.dir=run"):
@@ -82,6 +86,7 @@ def test_ranks_that_a_launcher_started_are_healed(by_hand, unbroken, fault, rank
     assert_healed(Run(by_hand.shells[0].folder / "run"), unbroken)
 
 
+@pytest.mark.slow
 def test_a_launchers_signal_reaches_a_rank_that_is_watched(by_hand):
     commands = by_hand.start_all(
         *JOB, *trouble("crawl", 2, rank=1), "trainer.epochs=999", "hydra.run.dir=run"
@@ -94,6 +99,7 @@ def test_a_launchers_signal_reaches_a_rank_that_is_watched(by_hand):
     assert (run.result["status"], run.result["steps"]) == ("interrupted", run.checkpoint()["step"])
 
 
+@pytest.mark.slow
 @needs_mpi
 @pytest.mark.parametrize("command", [[*MPIEXEC, *TRAIN, *JOB], [*TRAIN, *JOB, "backend=cpu_mpi"]])
 def test_healing_under_mpi(shell, unbroken, command):
@@ -101,18 +107,21 @@ def test_healing_under_mpi(shell, unbroken, command):
     assert_healed(Run(shell.folder / "run"), unbroken)
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_mpis_own_ranks_cannot_be_restarted(shell):
     done = shell.spawn(*MPIEXEC, *TRAIN, *JOB, "backend=cpu_mpi").wait(2)
     assert "MPI cannot restart ranks" in done.output
 
 
+@pytest.mark.slow
 def test_torchruns_restart_finds_the_run_with_no_setting(shell, unbroken):
     shell.torchrun(TRAIN[1], *EXACT, *trouble("SIGKILL", 6), options=["--max-restarts=1"]).wait()
     (folder,) = (shell.folder / "outputs").iterdir()
     assert_healed(Run(folder), unbroken)
 
 
+@pytest.mark.slow
 def test_torchruns_restart_does_not_train_a_diverged_run_again(shell):
     output = (
         shell.torchrun(TRAIN[1], *EXACT, *trouble("poison", 6), options=["--max-restarts=1"]).wait(1).output
@@ -121,6 +130,7 @@ def test_torchruns_restart_does_not_train_a_diverged_run_again(shell):
     assert "which a restart cannot mend" in output and run.result["status"] == "diverged"
 
 
+@pytest.mark.slow
 def test_torchruns_restart_does_not_undo_the_time_limit(shell):
     job = [*EXACT, "trainer.epochs=999", "trainer.time_limit=0.1"]
     assert "is not restarted" in shell.torchrun(TRAIN[1], *job, options=["--max-restarts=1"]).wait(1).output
@@ -128,6 +138,7 @@ def test_torchruns_restart_does_not_undo_the_time_limit(shell):
     assert (run.result["status"], run.result["resumed_at_steps"]) == ("interrupted", [])
 
 
+@pytest.mark.slow
 def test_rank_0_on_a_host_without_the_run_does_not_start_again(by_hand, shell):
     """The one path leads to the run on rank 1's host, and to nothing on rank 0's."""
     run = shell.train(*EXACT, "trainer.max_steps=5")

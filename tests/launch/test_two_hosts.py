@@ -8,7 +8,6 @@ from functools import partial
 import pytest
 from harness import PLAIN_NET, TINY, TRAIN, Run, assert_same_weights, runs_in
 
-pytestmark = pytest.mark.slow
 ADDRESSES = ("10.77.0.1", "10.77.0.2")  # They exist only inside the two namespaces.
 
 
@@ -69,6 +68,7 @@ def elastic(number, ranks=1, serves=False):
     ]
 
 
+@pytest.mark.slow
 def test_two_hosts_with_two_ranks_and_one(shell, hosts):
     job, folders = [*TINY, *PLAIN_NET], [shell.folder / "host0", shell.folder / "host1"]
     for folder in folders:
@@ -100,6 +100,7 @@ def wait_for_steps(node, folder, ranks):
     node.wait_for(has_saved, seconds=180, pause=0.1)
 
 
+@pytest.mark.slow
 def test_the_host_of_rank_0_is_lost_mid_epoch_and_comes_back(shell, hosts):
     start = [
         partial(torchrun, shell, hosts[0], elastic(0, ranks=2), [*LONG, CRAWL]),
@@ -122,6 +123,7 @@ def test_the_host_of_rank_0_is_lost_mid_epoch_and_comes_back(shell, hosts):
     assert run.bits() == shell.train(*LONG).bits()
 
 
+@pytest.mark.slow
 def test_rank_0_moves_to_a_host_that_does_not_share_the_folder(shell, hosts):
     folders = [shell.folder / "host0", shell.folder / "host1"]
     for folder in folders:
@@ -134,6 +136,7 @@ def test_rank_0_moves_to_a_host_that_does_not_share_the_folder(shell, hosts):
     assert not runs_in(folders[0] / "outputs")
 
 
+@pytest.mark.slow
 def test_a_cut_link_ends_both_hosts(shell, hosts):
     job = [*LONG, CRAWL, "backend.timeout=10"]
     nodes = [torchrun(shell, hosts[number], static(number), job) for number in (0, 1)]

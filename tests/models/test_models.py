@@ -10,7 +10,6 @@ from ddp_suite import models
 from ddp_suite.jobs.building.from_config import ModelBuilder
 from ddp_suite.models.t2t import _linear_attention
 
-pytestmark = pytest.mark.slow
 NAMES = sorted(file.stem for file in (REPOSITORY / "conf/model").glob("*.yaml") if file.stem != "timm")
 
 
@@ -46,6 +45,7 @@ def test_the_other_published_counts():
         assert round(count(models.resnet9(width=64)) / 1e6, 1) == 6.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NAMES if name[-2:] not in ("01", "34", "13", "16", "19")])
 def test_each_size_grey_or_colour(name):
     """Left out are those that only repeat another's blocks more often."""
@@ -55,6 +55,7 @@ def test_each_size_grey_or_colour(name):
             assert model(torch.empty(2, channels, size, size)).shape == (2, 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_can_fit_a_handful_of_images(name):
     torch.manual_seed(0)
@@ -74,6 +75,7 @@ def test_can_fit_a_handful_of_images(name):
     pytest.fail("8 images were not learned in 100 steps")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -19,7 +19,6 @@ from ddp_suite.jobs.building.from_config import ModelBuilder
 from ddp_suite.models.weights import load_weights
 from ddp_suite.training.checkpoint import load_any_weights
 
-pytestmark = pytest.mark.slow
 SERIAL = [*TINY, "backend.nproc=1"]
 STANDING_STILL = ["optimizer.lr=0", "trainer.epochs=1"]
 
@@ -29,6 +28,7 @@ def trained(module_shell):
     return module_shell.train(*SERIAL, "trainer.epochs=5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["folder", "checkpoint", "plain", "prefixed", "nested", "safetensors"])
 def test_each_kind_of_file_is_scored_before_training(shell, trained, form):
     weights, path = trained.weights("best"), shell.folder / "weights.pt"
@@ -46,12 +46,14 @@ def test_each_kind_of_file_is_scored_before_training(shell, trained, form):
     assert (first["step"], first["metrics"]["val_loss"]) == (0, trained.result["val"]["loss"])
 
 
+@pytest.mark.slow
 def test_weights_of_another_model_are_refused(shell, trained):
     assert "do not fit this model (missing: " in shell.refuse(
         "train", *SERIAL, "model=resnet9", f"weights={trained.path}"
     )
 
 
+@pytest.mark.slow
 def test_the_head_is_matched_by_class_name(shell):
     photos = kit.write_photos(shell.folder / "photos")
     job = [*QUIET, "dataset=folder", "dataset.root=photos", "backend.nproc=1", *STANDING_STILL]
@@ -64,6 +66,7 @@ def test_the_head_is_matched_by_class_name(shell):
     assert not torch.equal(new[0], old[1])
 
 
+@pytest.mark.slow
 def test_pretrained_torchvision_weights_with_a_new_head_and_the_rest_frozen(shell):
     """torchvision finds the file in its own cache, as it would after `prepare`."""
     published, hub = torchvision.models.resnet18().state_dict(), shell.folder / "torch/hub/checkpoints"
@@ -151,6 +154,8 @@ def test_other_trainers_checkpoints_load_and_run_no_code(tmp_path):
         load_any_weights(tmp_path / "whole")
 
 
+@pytest.mark.slow
+@pytest.mark.floors
 @pytest.mark.parametrize("model", ["model.name=resnet18", "model=resnet18"])
 def test_a_file_beside_pretrained_needs_no_network_and_keeps_the_models_preprocessing(shell, model):
     pytest.importorskip("timm")

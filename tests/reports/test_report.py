@@ -6,7 +6,6 @@ import pytest
 from harness import PLAIN_NET, TINY
 from sklearn.metrics import f1_score
 
-pytestmark = pytest.mark.slow
 NAME = "<img src=x onerror=document.title='ran'> $a_$"
 
 
@@ -19,6 +18,8 @@ def report(module_shell):
     return module_shell.folder / "compared", runs, output, other
 
 
+@pytest.mark.slow
+@pytest.mark.floors
 def test_seeds_are_grouped_and_ranked_and_differences_are_flagged(report):
     folder, runs, output, _ = report
     header, *rows = (line.split() for line in output.splitlines()[:5])
@@ -47,6 +48,7 @@ def test_seeds_are_grouped_and_ranked_and_differences_are_flagged(report):
     ]
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(report, browser, tmp_path):
     alone = shutil.copy(report[0] / "report.html", tmp_path)
     page, requests = browser.new_page(viewport={"width": 900, "height": 700}), []
@@ -83,6 +85,7 @@ def predictions(run):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_plots", [True, False])
 def test_one_runs_page(shell, browser, has_plots):
     job = [override for override in TINY if not (has_plots and override == "~callbacks.plots")]
@@ -102,5 +105,6 @@ def test_one_runs_page(shell, browser, has_plots):
     assert "trainer.max_steps\t1" in page.locator("#settings").inner_text()
 
 
+@pytest.mark.slow
 def test_a_folder_with_no_runs_is_refused(shell):
     assert "holds no run folder" in shell.refuse("report", ".")

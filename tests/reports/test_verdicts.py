@@ -16,7 +16,6 @@ from ddp_suite.reports.predictions import Predictions
 from ddp_suite.runs.files import read_csv, write_csv
 from ddp_suite.runs.folder import RunFolder
 
-pytestmark = pytest.mark.slow
 JOB = [*TINY, *PLAIN_NET, "+dataset.val=400", "trainer.log_every_steps=1"]
 
 
@@ -46,6 +45,7 @@ def runs(module_shell):
     return [found[start : start + 3] for start in range(0, 12, 3)]
 
 
+@pytest.mark.slow
 def test_a_sweep_ends_in_verdicts(runs):
     summary = lines(runs[0][0].path.parent / "summary.csv")
     assert {(line["optimizer.lr"], line["verdict"]) for line in summary} == {
@@ -66,6 +66,7 @@ def test_a_sweep_ends_in_verdicts(runs):
     assert "seed noise" not in output and "1000000000" not in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["accuracy", "loss"])
 def test_one_seed_is_paired_by_image_and_says_what_it_leaves_out(runs, metric):
     pair = runs[0][0], runs[2][0]
@@ -84,6 +85,7 @@ def test_one_seed_is_paired_by_image_and_says_what_it_leaves_out(runs, metric):
     assert "leaves out seed noise" in format_comparison(comparison)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["val_macro_f1", "balanced_accuracy", "val_auc", "train_loss"])
 def test_any_monitored_metric_ranks_and_is_judged(runs, metric):
     comparison = compare(*runs[2], *runs[0], metric=metric)
@@ -91,11 +93,13 @@ def test_any_monitored_metric_ranks_and_is_judged(runs, metric):
     assert ("luck of the images" in format_comparison(comparison)) == (metric in ("val_auc", "train_loss"))
 
 
+@pytest.mark.slow
 def test_seeds_alone_give_a_mean(runs):
     mean = np.mean([run.result["val"]["accuracy"] for run in runs[0]])
     assert answer(compare(*runs[0])) == f"The mean of 3 runs is val accuracy {mean:.2%}."
 
 
+@pytest.mark.slow
 def test_other_seeds_can_be_compared_and_a_run_made_twice_counts_once(runs, tmp_path):
     unpaired = compare(*runs[0], *runs[2][1:]).verdicts[1]
     good, bad = ([run.result["val"]["accuracy"] for run in own] for own in (runs[0], runs[2][1:]))
@@ -107,6 +111,7 @@ def test_other_seeds_can_be_compared_and_a_run_made_twice_counts_once(runs, tmp_
     assert once.verdicts == twice.verdicts
 
 
+@pytest.mark.slow
 def test_runs_on_other_data_get_no_verdict(runs, shell):
     comparison = compare(runs[0][0], shell.train(*JOB, "seed=1", "optimizer.lr=0.05", "+dataset.salt=1"))
     assert words(comparison) == [None, None]
@@ -115,6 +120,7 @@ def test_runs_on_other_data_get_no_verdict(runs, shell):
     )
 
 
+@pytest.mark.slow
 def test_the_first_releases_runs_report_without_a_verdict(shell):
     for name in "ab":
         run = Run(shutil.copytree(TESTS / "fixtures/format1", shell.folder / name))
@@ -123,6 +129,7 @@ def test_the_first_releases_runs_report_without_a_verdict(shell):
     assert "For #2: no verdict" in shell.run("report", "a", "b").output
 
 
+@pytest.mark.slow
 def test_a_cut_predictions_file_is_named_and_not_used(runs, shell):
     cut = copy(runs[2][0], shell.folder / "cut").path / "predictions.csv"
     cut.write_bytes(cut.read_bytes()[:2000])
@@ -130,6 +137,7 @@ def test_a_cut_predictions_file_is_named_and_not_used(runs, shell):
     assert f"{cut} is damaged" in output and "For #2: no verdict" in output
 
 
+@pytest.mark.slow
 def test_the_fastest_of_the_tied_is_named_only_if_it_is_faster(runs, tmp_path):
     def at_speed(run, speed):
         twin = copy(run, tmp_path / f"{run.path.name} {speed}", images_per_second=speed)
@@ -147,6 +155,7 @@ def test_the_fastest_of_the_tied_is_named_only_if_it_is_faster(runs, tmp_path):
     assert "none is faster beyond noise" in answer(compare(first, at_speed(runs[1][0], 1100), worse))
 
 
+@pytest.mark.slow
 def test_folds_are_paired(shell):
     job = [*JOB, "+dataset.train=150", "dataset.folds=3", "dataset.fold=0,1,2", "optimizer.lr=0.05,1e-9"]
     found = shell.sweep(*job)
@@ -161,6 +170,7 @@ def test_folds_are_paired(shell):
     assert words(compare(lucky, *found)) == ["best", "worse", None]  # It lacks two folds.
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_compare_backends_isolates_the_machine_and_plain_ddp_is_explained(shell):
     job = [*QUIET, "experiment=compare_backends", "trainer.epochs=1", "trainer.max_steps=3"]
@@ -179,11 +189,13 @@ def test_compare_backends_isolates_the_machine_and_plain_ddp_is_explained(shell)
     assert [RunFolder(run.path).read_config()["sync"]["shards"] for run in wide] == [6, 6]
 
 
+@pytest.mark.slow
 def test_the_same_weights_that_score_otherwise_are_not_identical(runs, tmp_path):
     mirrored = copy(runs[2][0], tmp_path / "other", weights_hash=runs[0][0].result["weights_hash"])
     assert words(compare(runs[0][0], mirrored)) == ["best", "worse"]
 
 
+@pytest.mark.slow
 def test_odd_class_names_and_sets_of_labels_are_read_back(runs, tmp_path):
     classes = ["=1+1", "-", "'quoted', and\nbroken"]
     run = copy(runs[0][0], tmp_path / "run", classes=classes, val={"count": 2})
@@ -203,6 +215,7 @@ def test_curves_that_coincide_get_nested_widths():
     assert widths[0] > widths[2] + 2 > widths[3] + 4 and widths[1] == widths[3]
 
 
+@pytest.mark.slow
 def test_a_metric_on_a_small_scale_is_judged_on_that_scale(runs, tmp_path):
     def with_error(run, error):
         known = run.result["higher_is_better"] | {"error": False}
@@ -213,6 +226,7 @@ def test_a_metric_on_a_small_scale_is_judged_on_that_scale(runs, tmp_path):
     assert words(compare(*both, metric="val_error")) == ["best", "worse"]
 
 
+@pytest.mark.slow
 def test_another_global_batch_is_not_the_same_thing(runs, shell):
     first, other = runs[0][0], copy(runs[2][0], shell.folder / "other")
     shutil.copy(first.path / "config.yaml", other.path)

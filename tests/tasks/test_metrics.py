@@ -16,6 +16,7 @@ from ddp_suite.tasks import metrics
 HARD = [*TINY, *PLAIN_NET, "+dataset.classes=5", "+dataset.val=43", "optimizer.lr=0.01", "trainer.epochs=4"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @given(st.integers(2, 6), st.integers(2, 40), st.integers(0, 10**6))
 def test_ours_are_scikit_learns_with_ties_and_missing_classes(classes, count, seed):
@@ -41,6 +42,7 @@ def scored(module_shell):
     return [module_shell.train(*exact, f"backend.nproc={ranks}", into=f"on{ranks}") for ranks in (1, 3)]
 
 
+@pytest.mark.slow
 def test_a_runs_scores_are_scikit_learns_on_any_rank_count(scored):
     model, (pixels, true) = kit.PlainNet(5), kit.pattern_images(43, seed=2, classes=5)
     model.load_state_dict(scored[1].weights("best"))
@@ -73,6 +75,7 @@ def scripted(shell, values, name="own"):
     return [*TINY, f"+task.metrics.{name}={{_target_:scripted.Scripted,values:{values}}}", "trainer.epochs=6"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "more", "best", "epochs"),
     [("own", [], 2, 4), ("own_error", [], 1, 3), ("own", ["+task.metrics.own.higher_is_better=false"], 1, 3)],
@@ -87,12 +90,14 @@ def test_a_users_metric_picks_the_best_and_stops_early(shell, name, more, best, 
 PLATEAU = ["scheduler=plateau", "scheduler.patience=0", "scheduler.factor=0.5", "optimizer.lr=0.08"]
 
 
+@pytest.mark.slow
 def test_plateau_follows_its_monitor_and_waits_for_the_warm_up(shell):
     warm = ["scheduler.warmup_epochs=2", "scheduler.warmup=constant", "scheduler.warmup_start_factor=0.25"]
     run = shell.train(*scripted(shell, [9, 8, 1, 2, 2, 3]), *PLATEAU, *warm, "scheduler.monitor=val_own")
     assert run.result["history"]["lr"] == [0.02, 0.02, 0.08, 0.08, 0.08, 0.04]
 
 
+@pytest.mark.slow
 def test_plateau_with_mode_max_follows_accuracy(shell):
     history = shell.train(*HARD, *PLATEAU, "optimizer.lr=0.01", "+scheduler.mode=max").result["history"]
     optimizer, expected = torch.optim.SGD([torch.zeros(1)], lr=0.01), []
@@ -108,6 +113,7 @@ def ranked(file):
     return list(csv.DictReader(file.open(encoding="utf-8-sig")))
 
 
+@pytest.mark.slow
 def test_a_metric_ranks_a_sweep_and_its_report(shell):
     shell.write({"scripted.py": "def fixed(probabilities, targets, value):\n    return value\n"})
     own = ["+task.metrics.own._target_=scripted.fixed", "+task.metrics.own.value=2,7,4"]
@@ -117,6 +123,7 @@ def test_a_metric_ranks_a_sweep_and_its_report(shell):
     assert "auc" in shell.run("report", "sweep", "metric=val_auc").output
 
 
+@pytest.mark.slow
 def test_a_search_optimises_macro_f1(shell):
     search = ["experiment=search_lr", "hydra.sweeper.n_trials=3", "sweep.objective=val_macro_f1"]
     overrides = [text for text in HARD if not text.startswith("optimizer.lr")]

@@ -157,6 +157,7 @@ def test_the_scores_are_scikit_learns_and_the_thresholds_are_validations_best(ru
     assert (run.path / "mistakes.png").exists() and len(rows(run.path / "per_class.csv")) == 3
 
 
+@pytest.mark.slow
 def test_three_ranks_that_are_killed_and_resumed_give_the_same_run(module_shell, run):
     other = module_shell.train(*JOB, "backend.nproc=3", *trouble("SIGKILL", 10, 1), into="other", status=None)
     assert other.result["status"] != "finished"
@@ -164,6 +165,7 @@ def test_three_ranks_that_are_killed_and_resumed_give_the_same_run(module_shell,
     assert (other.path / "predictions.csv").read_bytes() == (run.path / "predictions.csv").read_bytes()
 
 
+@pytest.mark.slow
 def test_evaluate_predict_export_and_report_understand_it(module_shell, run):
     shell, expected = module_shell, rows(run.path / "predictions.csv", "test")
     shell.run("evaluate", "checkpoint=run", "output=scored", "backend.nproc=2", "trust=true")

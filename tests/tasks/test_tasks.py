@@ -41,6 +41,7 @@ def test_an_output_without_clear_logits_is_refused(output):
         logits_of(output, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["tuple", "dict", "object"])
 def test_such_a_model_trains_to_the_same_bits(module_shell, form):
     plain = module_shell.train(*TINY, *PLAIN_NET, "backend.nproc=2", "resume=auto", into="plain")
@@ -52,6 +53,7 @@ TEMPERED = ["loss=tempered", *TINY, *PLAIN_NET, "trainer.epochs=3"]
 TEMPERED_FILE = {"conf/loss/tempered.yaml": "_target_: kit.TemperedLoss"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sync", ["ddp", "allreduce", "exact"])
 def test_a_losss_own_parameters_are_trained_synced_and_saved(shell, sync):
     shell.write(TEMPERED_FILE)
@@ -67,6 +69,7 @@ def test_a_losss_own_parameters_are_trained_synced_and_saved(shell, sync):
     assert_same_weights(run.weights(), model.state_dict())
 
 
+@pytest.mark.slow
 def test_they_come_back_on_a_resume(shell):
     shell.write(TEMPERED_FILE)
     whole = shell.train(*TEMPERED, "sync=exact", "optimizer=adamw", into="whole")
@@ -76,6 +79,7 @@ def test_they_come_back_on_a_resume(shell):
     assert run.checkpoint()["task"]["loss.scale"] == whole.checkpoint()["task"]["loss.scale"]
 
 
+@pytest.mark.slow
 def test_the_manuals_distillation(shell):
     shell.write(examples("docs/extending.md"))
     digits = [*QUIET, "backend=cpu_gloo", "backend.precision=fp32", "backend.nproc=2", "trainer.epochs=3"]
@@ -94,6 +98,7 @@ def test_the_manuals_distillation(shell):
     assert f"accuracy {student.result['test']['accuracy']:.2%}" in scored
 
 
+@pytest.mark.slow
 def test_a_task_that_knows_nothing_of_accuracy(shell):
     shell.write({"conf/task/squared.yaml": "_target_: kit.SquaredError"})
     own = [

@@ -2,7 +2,10 @@
 
 import sys
 
+import pytest
 
+
+@pytest.mark.slow
 def test_warming_up_loads_the_sql_layer_and_leaves_no_file(shell):
     script = (
         "import sys; from ddp_suite.tracking.store import warm_up_sqlite\n"

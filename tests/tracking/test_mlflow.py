@@ -1,10 +1,13 @@
 """Against real stores: SQLite, and an `mlflow server` on loopback."""
 
 import getpass
+import http.client
+import http.server
 import json
 import os
 import shutil
 import signal
+import threading
 import urllib.request
 from contextlib import closing, suppress
 from pathlib import Path
@@ -20,10 +23,8 @@ from harness import BIN, TINY, Run, Shell, free_port, runs_in, trouble, wait_unt
 from tracked import JOB, PATIENT, assert_mirrors, client_for, points, runs_of
 
 from ddp_suite import models
-from ddp_suite.runs.config import hide_credentials
+from ddp_suite.runs.credentials import hide_credentials
 from ddp_suite.tracking.destination import Destination
-
-pytestmark = pytest.mark.slow
 
 
 class Server:
@@ -72,6 +73,7 @@ def served(server, request):
     return [f"mlflow.tracking_uri={server.uri}", f"mlflow.experiment={request.node.name}", PATIENT]
 
 
+@pytest.mark.slow
 def test_a_sweep_is_a_parent_with_a_child_per_job_and_the_server_shows_it(swept, server):
     client = client_for(server.uri)
     (parent,) = [run for run in runs_of(client) if "mlflow.parentRunId" not in run.data.tags]
@@ -106,6 +108,7 @@ def test_a_sweep_is_a_parent_with_a_child_per_job_and_the_server_shows_it(swept,
     }
 
 
+@pytest.mark.slow
 def test_what_the_ui_shows_is_filled_in(swept):
     client, run = client_for(swept.uri), swept.runs[0]
     tracked = client.get_run(run_id := run.result["mlflow_run_id"])
@@ -127,6 +130,7 @@ def test_what_the_ui_shows_is_filled_in(swept):
     assert parent.tags["mlflow.note.content"].startswith("\\#1 (optimizer.lr=0.")
 
 
+@pytest.mark.slow
 def test_the_printed_link_opens_the_verdict_under_model_training(swept, server, browser):
     link = swept.runs[0].output.partition("Open: http://127.0.0.1:5000")[2].split()[0]
     page = browser.new_page()
@@ -148,6 +152,7 @@ def test_where_the_ui_is(uri, address):
     assert Destination(tracking_uri=uri).ui_address == address
 
 
+@pytest.mark.slow
 def test_the_final_scores_of_an_extended_run_are_the_latest_and_are_sent_once(shell, swept):
     client = client_for(swept.uri)
     run = shell.train(*JOB, PATIENT, f"mlflow.tracking_uri={swept.uri}", "mlflow.experiment=extended")
@@ -162,6 +167,7 @@ def test_the_final_scores_of_an_extended_run_are_the_latest_and_are_sent_once(sh
     assert [step for step, _ in points(client, run_id, "best_val_loss")] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_run_records_how_to_repeat_it(swept):
     environment = json.loads((swept.runs[0].path / "environment.json").read_text())
     assert "optimizer.lr=0.01,0.1" in environment["command"]
@@ -170,6 +176,7 @@ def test_a_run_records_how_to_repeat_it(swept):
     assert len({run.result["data_fingerprint"] for run in swept.runs}) == 1
 
 
+@pytest.mark.slow
 def test_the_true_status_and_one_run_with_no_doubled_points_across_resumes(shell, server, served, request):
     client = client_for(server.uri)
     run = shell.train(*JOB, *served, *trouble("SIGTERM", 3), status=143)
@@ -188,6 +195,7 @@ def test_the_true_status_and_one_run_with_no_doubled_points_across_resumes(shell
     )
 
 
+@pytest.mark.slow
 def test_a_job_that_is_killed_whole_is_not_left_running(shell, server, served, request):
     command = shell.start("train", *JOB, *served, *trouble("pause", 5), "hydra.run.dir=run")
     command.wait_for((shell.folder / "troubled").exists)
@@ -199,9 +207,19 @@ def test_a_job_that_is_killed_whole_is_not_left_running(shell, server, served, r
     assert Run(shell.folder / "run").result["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_an_absent_server_and_its_password(shell, server, served):
     absent = f"mlflow.tracking_uri=http://someone:hunter2@127.0.0.1:{free_port()}"
-    arguments = ["train", "-m", *JOB, *served[1:], absent, "seed=1,2", "hydra.sweep.dir=sweep"]
+    arguments = [
+        "train",
+        "-m",
+        *JOB,
+        *served[1:],
+        absent,
+        "mlflow.wait_seconds=1",
+        "seed=1,2",
+        "hydra.sweep.dir=sweep",
+    ]
     output = shell.run(*arguments, env={"MLFLOW_TRACKING_PASSWORD": "hunter2"}).output
     assert "MLflow does not have everything" in output
     shell.run("upload", "sweep", served[0])
@@ -216,6 +234,8 @@ def test_an_absent_server_and_its_password(shell, server, served):
     ]
 
 
+@pytest.mark.slow
+@pytest.mark.floors
 def test_long_values_many_keys_odd_names_system_metrics_and_a_logged_model(shell, server, served):
     photos = kit.write_photos(
         shell.folder / "photos", 4, {"a$b$ <c>%": (200, 50, 50), "日本 (1)": (50, 50, 200)}
@@ -251,12 +271,73 @@ def test_long_values_many_keys_odd_names_system_metrics_and_a_logged_model(shell
     assert logged == pytest.approx(model(torch.from_numpy(images)).detach().numpy(), abs=1e-4)
 
 
+class FailsOnce(http.server.BaseHTTPRequestHandler):
+    """Stands before the server, and turns away the first request that sends metrics."""
+
+    def do_GET(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if b'"metrics"' in body and not self.server.has_failed:
+            self.server.has_failed, status, answer = True, 501, b"{}"  # One that the client does not repeat.
+        else:
+            with closing(http.client.HTTPConnection("127.0.0.1", self.server.real_port, timeout=60)) as real:
+                real.request(self.command, self.path, body, {"Content-Type": "application/json"})
+                response = real.getresponse()
+                status, answer = response.status, response.read()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(answer)))
+        self.end_headers()
+        self.wfile.write(answer)
+
+    do_POST = do_PUT = do_PATCH = do_GET
+
+
+@pytest.mark.slow
+def test_a_request_that_fails_in_the_last_round_is_made_again(shell, server, served):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), FailsOnce) as gate:
+        gate.real_port, gate.has_failed = server.port, False
+        threading.Thread(target=gate.serve_forever, daemon=True).start()
+        run = shell.train(*JOB, *served, f"mlflow.tracking_uri=http://127.0.0.1:{gate.server_port}")
+        gate.shutdown()
+    assert gate.has_failed and "does not have everything" not in run.output
+    assert_mirrors(client_for(server.uri), run)
+
+
+@pytest.mark.slow
+def test_odd_metric_names_are_sent_and_the_users_earlier_files_are_not(shell, server, served):
+    shell.write({"run/patients.csv": "name"})
+    run = shell.train(*JOB, *served, "task._target_=kit.LogsOddNames")
+    client = client_for(server.uri)
+    tracked = client.get_run(run.result["mlflow_run_id"])
+    assert tracked.info.status == "FINISHED"
+    assert {"train_acc_1", "step_acc_1", "train_aux/loss", "train_a__b"} <= set(tracked.data.metrics)
+    sent = {file.path for file in client.list_artifacts(tracked.info.run_id)}
+    assert "predictions.csv" in sent and "patients.csv" not in sent
+
+
+@pytest.mark.slow
+@pytest.mark.floors
+def test_a_project_that_was_renamed_keeps_all_its_artifacts_and_its_runs(tmp_path):
+    (old := tmp_path / "old name").mkdir()
+    with closing(Shell(old)) as shell:
+        shell.train(*JOB, PATIENT, "trainer.max_steps=2")
+    with closing(Shell(new := old.rename(tmp_path / "new name"))) as shell:
+        resumed = shell.resume(Run(new / "run"), "trainer.max_steps=null")
+        later = shell.train(*JOB, PATIENT, into="later")
+    assert list(tmp_path.iterdir()) == [new]
+    client = client_for(f"sqlite:///{new}/mlflow.db")
+    assert [run.info.artifact_uri.startswith(new.as_uri()) for run in runs_of(client)] == [True, True]
+    assert_mirrors(client, later)
+    assert client.get_run(resumed.result["mlflow_run_id"]).data.metrics["epoch"] == 2
+
+
+@pytest.mark.slow
 def test_a_deleted_experiment_is_explained(shell, server, served, request):
     client = client_for(server.uri)
     client.delete_experiment(client.create_experiment(request.node.name))
     assert "was deleted. Run `mlflow experiments restore" in shell.train(*JOB, *served).output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", ["freezes", "dies"])
 def test_a_server_that_fails_mid_run_costs_a_warning_and_upload_sends_the_rest(
     shell, server, served, request, fate
@@ -283,6 +364,7 @@ def test_a_server_that_fails_mid_run_costs_a_warning_and_upload_sends_the_rest(
     assert_mirrors(client, copy)
 
 
+@pytest.mark.slow
 def test_three_jobs_meet_a_new_database_in_a_folder_given_as_uri(shell):
     job = [*JOB, "backend.nproc=1", "mlflow.tracking_uri=./new store", "mlflow.experiment=new", PATIENT]
     for command in [shell.start("train", *job) for _ in range(3)]:
@@ -327,12 +409,14 @@ def test_credentials_are_hidden_in_any_form_and_plain_uris_stay(uri):
         assert hide_credentials(plain) == plain
 
 
+@pytest.mark.slow
 def test_upload_gives_credentials_only_to_a_named_server(shell):
     shell.train(*TINY, f"mlflow.tracking_uri=http://127.0.0.1:{free_port()}")
     output = shell.run("upload", "run", env={"MLFLOW_TRACKING_TOKEN": "secret"}, status=1).output
     assert "only to a server that you name" in output
 
 
+@pytest.mark.slow
 def test_a_restart_stays_in_one_run(shell):
     run = shell.train(*JOB, PATIENT, "backend.restarts=1", *trouble("SIGKILL", 6))
     client = client_for(f"sqlite:///{shell.folder}/mlflow.db")
@@ -340,6 +424,7 @@ def test_a_restart_stays_in_one_run(shell):
     assert_mirrors(client, run)
 
 
+@pytest.mark.slow
 def test_copies_that_are_resumed_apart_get_runs_of_their_own_and_a_moved_folder_keeps_its_run(shell):
     original = shell.train(*JOB, PATIENT, "trainer.epochs=1")
     first_id = original.result["mlflow_run_id"]
@@ -355,6 +440,7 @@ def test_copies_that_are_resumed_apart_get_runs_of_their_own_and_a_moved_folder_
         assert_mirrors(client, run)
 
 
+@pytest.mark.slow
 def test_upload_sends_each_run_to_its_own_store(shell):
     runs = {
         name: shell.train(*JOB, "mlflow.enabled=false", f"mlflow.tracking_uri={name}.db", into=name)
@@ -365,6 +451,7 @@ def test_upload_sends_each_run_to_its_own_store(shell):
         assert_mirrors(client_for(f"sqlite:///{shell.folder}/{name}.db"), run)
 
 
+@pytest.mark.slow
 def test_a_working_folder_with_signs_that_uris_and_configs_use(tmp_path):
     (folder := tmp_path / "50%20off? #1 ${b}").mkdir()
     with closing(Shell(folder)) as shell:

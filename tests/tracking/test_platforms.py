@@ -19,7 +19,6 @@ from ddp_suite.errors import UserError
 from ddp_suite.tracking.destination import VARIABLES, Destination, settle_section, settle_uri
 from ddp_suite.tracking.store import Store
 
-pytestmark = pytest.mark.slow
 SERIAL = [*JOB, "backend.nproc=1", PATIENT]
 ARN = "arn:aws:sagemaker:eu-west-1:123456789012:mlflow-tracking-server/team"
 
@@ -40,6 +39,7 @@ def experiment_of(store, run):
     return store.get_experiment(store.get_run(run.result["mlflow_run_id"]).info.experiment_id)
 
 
+@pytest.mark.slow
 def test_the_variables_name_the_experiment_unless_our_key_does(shell, store, platform):
     by_id = shell.train(*SERIAL, env={"MLFLOW_EXPERIMENT_ID": platform}, into="id")
     assert experiment_of(store, by_id).experiment_id == platform
@@ -69,6 +69,7 @@ def test_what_the_variables_fill_in(monkeypatch, tmp_path, given, expected):
     assert expected.items() <= settle_section(given, tmp_path).items()
 
 
+@pytest.mark.slow
 def test_mlflow_run_gets_the_results_in_its_own_run(shell, store, platform):
     command = " ".join([*TRAIN, *(f"'{text}'" for text in SERIAL), "seed={seed}", "hydra.run.dir=../run"])
     project = {"entry_points": {"main": {"parameters": {"seed": "int"}, "command": command}}}
@@ -85,6 +86,7 @@ def test_mlflow_run_gets_the_results_in_its_own_run(shell, store, platform):
     assert len(runs_of(client_for(f"sqlite:///{shell.folder}/elsewhere.db"))) == 1
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_the_given_run_and_later_jobs_are_its_children(shell, store, platform):
     given = shell.environment["MLFLOW_RUN_ID"] = store.create_run(platform).info.run_id
     for run in [*shell.sweep(*SERIAL, "seed=1,2"), shell.train(*SERIAL)]:
@@ -94,6 +96,7 @@ def test_a_sweep_takes_the_given_run_and_later_jobs_are_its_children(shell, stor
     )
 
 
+@pytest.mark.slow
 def test_of_jobs_that_come_at_once_one_takes_the_given_run(store, platform, tmp_path):
     given = store.create_run(platform).info.run_id
     jobs = [Store(Destination(tracking_uri=store.tracking_uri, run_id=given)) for _ in range(4)]
@@ -123,6 +126,7 @@ nvmlDeviceGetPowerUsage = nvmlDeviceGetEnforcedPowerLimit = lambda handle: 1000
 """
 
 
+@pytest.mark.slow
 def test_system_metrics_include_a_stand_in_gpus(shell, store, platform):
     shell.write({"driver/pynvml.py": NVML})
     env = {"MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING": "true", "MLFLOW_EXPERIMENT_ID": platform}
@@ -138,6 +142,7 @@ def test_system_metrics_include_a_stand_in_gpus(shell, store, platform):
     assert metrics[gpu] == 87 and "system/cpu_utilization_percentage" in metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code, cause",
     [
@@ -165,12 +170,14 @@ def test_uris_that_are_not_ours_stay_as_they_are(tmp_path):
         settle_uri("tracker:5000/mlflow", tmp_path)
 
 
+@pytest.mark.slow
 def test_sagemaker_without_its_plugin_is_no_success(shell):
     output = shell.train(*SERIAL, f"mlflow.tracking_uri={ARN}").output
     assert "MLflow does not have everything" in output and ARN in output
     assert [path.name for path in shell.folder.glob("[!.]*")] == ["run"]
 
 
+@pytest.mark.slow
 def test_databricks_is_asked_for_an_experiment_in_the_users_home(shell):
     """A stand-in that only says who the user is."""
     asked = []
@@ -216,6 +223,7 @@ def postgres():
         server.wait(status=None)
 
 
+@pytest.mark.slow
 def test_four_jobs_meet_an_empty_postgresql_database_at_once(shell, postgres):
     """Each has a temporary folder of its own, as on four hosts: MLflow's own lock is a file there."""
     commands = []

@@ -14,7 +14,6 @@ import safetensors.torch
 from harness import BIN, REPOSITORY, TINY, Run, examples, free_port
 from PIL import Image
 
-pytestmark = pytest.mark.slow
 PAGE = "docs/finetuning.md"
 # In place of the download, and smaller.
 QUICK = ["weights=start.safetensors", "dataset.image_size=32", "trainer.epochs=2", "trainer.batch_size=8"]
@@ -26,6 +25,7 @@ def is_listening(port):
         return not probe.connect_ex(("127.0.0.1", port))
 
 
+@pytest.mark.slow
 def test_the_page_from_the_table_to_curl(shell):
     timm = pytest.importorskip("timm")
     safetensors.torch.save_file(
@@ -101,6 +101,7 @@ print(json.dumps([label for answer in answers for label in answer["label"]]))
 """
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_traced_costs_a_warning(shell):
     net = "class Net(kit.PlainNet):\n def forward(self, x): return super().forward(x if x.mean() > 0 else -x)"
     shell.write({"mine.py": f"import kit\n{net}"})

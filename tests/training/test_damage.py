@@ -7,7 +7,6 @@ import shutil
 import pytest
 from harness import REPOSITORY, TINY, TRAIN, Run, contents, trouble
 
-pytestmark = pytest.mark.slow
 JOB = [*TINY, "trainer.epochs=4", "trainer.log_every_steps=2"]
 
 
@@ -42,6 +41,7 @@ def damage(run, name, how):
 DAMAGE = ["deleted", "empty", "cut short", "one flipped bit"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", DAMAGE)
 def test_the_checkpoint_before_stands_in_for_the_last(shell, run, unbroken, how):
     damage(run, "last", how)
@@ -51,6 +51,7 @@ def test_the_checkpoint_before_stands_in_for_the_last(shell, run, unbroken, how)
     assert run.bits() == unbroken.bits()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["deleted", "cut short"])
 def test_with_no_whole_checkpoint_nothing_is_touched(shell, run, how):
     for name in ("last", "previous"):
@@ -60,6 +61,7 @@ def test_with_no_whole_checkpoint_nothing_is_touched(shell, run, how):
     assert contents(run.path) == before
 
 
+@pytest.mark.slow
 def test_a_run_of_the_first_release_without_its_checkpoint_is_refused(shell):
     run = Run(shutil.copytree(REPOSITORY / "tests/fixtures/format1", shell.folder / "run"))
     (run.path / "checkpoints/last.pt").unlink()
@@ -67,6 +69,7 @@ def test_a_run_of_the_first_release_without_its_checkpoint_is_refused(shell):
     assert "last.pt is gone" in shell.refuse("train", "resume=run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("state", "lost"), [("missing", 6), ("damaged", 2)])
 def test_lost_records_are_reported_and_the_history_is_whole(shell, run, unbroken, state, lost):
     file = run.path / "metrics.jsonl"
@@ -85,6 +88,8 @@ int flock(int file, int operation) { errno = ENOSYS; return -1; }
 """
 
 
+@pytest.mark.slow
+@pytest.mark.floors
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_without_flock_a_live_run_is_locked_and_one_killed_on_another_host_is_not(shell, unbroken):
     shell.write({"no_flock.c": NO_FLOCK})
@@ -101,6 +106,7 @@ def test_without_flock_a_live_run_is_locked_and_one_killed_on_another_host_is_no
     assert Run(shell.folder / "run").bits() == unbroken.bits()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resume", [["resume=run"], [*JOB, "resume=auto", "hydra.run.dir=run"]])
 def test_a_folder_that_was_tidied_down_to_its_best_weights_is_not_started_again(shell, run, resume):
     for name in ("result.json", "checkpoints/last.pt", "checkpoints/previous.pt"):

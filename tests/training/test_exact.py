@@ -25,6 +25,7 @@ def serial(module_shell):
     return module_shell.train(*EXACT, "backend.nproc=1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3, 4, 5])
 def test_one_hash_on_any_rank_count(shell, serial, ranks):
     run = shell.train(*EXACT, f"backend.nproc={ranks}")
@@ -32,6 +33,7 @@ def test_one_hash_on_any_rank_count(shell, serial, ranks):
     assert run.bits() == serial.bits()
 
 
+@pytest.mark.slow
 def test_the_hash_tells_runs_apart(shell, serial):
     assert shell.train(*EXACT, "backend.nproc=1", "sync.shards=6").bits() != serial.bits()
 
@@ -45,6 +47,7 @@ def test_killed_mid_epoch_on_four_ranks_and_finished_on_two(shell, serial):
     assert run.bits() == serial.bits()
 
 
+@pytest.mark.slow
 def test_running_statistics_are_the_average_over_the_shards(shell):
     """The first layer's batch mean is linear in the images, so its average is that of the whole batch."""
     one_step = [*TINY, "trainer.max_steps=1", "backend.nproc=1"]

@@ -6,7 +6,6 @@ import psutil
 import pytest
 from harness import TINY, TRAIN, Run, trouble, wait_until
 
-pytestmark = pytest.mark.slow
 BASE = [*TINY, "backend.nproc=2", "trainer.epochs=3"]
 ENDLESS = [*BASE, "trainer.epochs=100000", "+dataset.train=5000", "hydra.run.dir=run"]
 
@@ -24,6 +23,7 @@ def is_alive(process):
         return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "target"),
     [
@@ -44,6 +44,7 @@ def test_a_signal_stops_all_ranks_at_one_step_and_saves(shell, name, target):
     assert run.checkpoint()["step"] == run.result["steps"] >= 2
 
 
+@pytest.mark.slow
 def test_a_terminal_that_goes_away_saves_the_run(shell):
     ours, theirs = os.openpty()
     command = shell.spawn(
@@ -57,6 +58,7 @@ def test_a_terminal_that_goes_away_saves_the_run(shell):
     assert (run.result["status"], run.result["steps"]) == ("interrupted", run.checkpoint()["step"])
 
 
+@pytest.mark.slow
 def test_under_nohup_a_hangup_changes_nothing(shell):
     command = shell.spawn("nohup", *TRAIN, *BASE, *trouble("pause", 2), "loader.workers=1")
     command.wait_for((shell.folder / "troubled").exists)
@@ -65,6 +67,7 @@ def test_under_nohup_a_hangup_changes_nothing(shell):
     assert "Finished after 12 steps" in command.wait().output
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_ends_it_at_once(shell):
     command = start(shell, *trouble("hang", 2, rank=1))
     os.killpg(command.pid, signal.SIGINT)
@@ -75,12 +78,14 @@ def test_a_second_ctrl_c_ends_it_at_once(shell):
     assert Run(shell.folder / "run").result["status"] == "interrupted"
 
 
+@pytest.mark.slow
 def test_a_time_limit_interrupts_and_saves(shell):
     run = shell.train(*ENDLESS, "trainer.time_limit=2s", status=128 + signal.SIGALRM)
     assert "Stopped by trainer.time_limit" in run.output
     assert (run.result["status"], run.result["steps"]) == ("interrupted", run.checkpoint()["step"])
 
 
+@pytest.mark.slow
 def test_checkpoints_by_the_clock(shell):
     command = start(shell, *trouble("crawl", 1), "trainer.checkpoint_every_minutes=0.005")
     command.wait_for((shell.folder / "run/checkpoints/last.pt").exists)
@@ -109,6 +114,8 @@ def test_a_rank_that_dies_ends_the_job(shell, rank):
     assert (run.result["status"], run.checkpoint()["step"]) == ("failed", 4)
 
 
+@pytest.mark.slow
+@pytest.mark.floors
 def test_killing_the_parent_leaves_no_orphans(shell):
     command = start(shell, *trouble("crawl", 2), "loader.workers=1")
     wait_until(lambda: len(command.family()) == 4)
@@ -117,12 +124,14 @@ def test_killing_the_parent_leaves_no_orphans(shell):
     wait_until(lambda: not any(map(is_alive, family)))
 
 
+@pytest.mark.slow
 def test_out_of_memory_names_the_setting_to_lower(shell):
     output = shell.train(*BASE, *trouble("allocate", 2, rank=1), status=1).output
     assert "Lower trainer.micro_batch_size" in output
     assert "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_good_checkpoint(shell):
     run = shell.train(*BASE, *trouble("fill_disk", 6), status=1)
     assert "Cannot write" in run.result["error"]
@@ -131,6 +140,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(shell):
     assert shell.resume(run).bits() == shell.train(*BASE, into="unbroken").bits()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "cause"), [(6, "loss was not finite at step 7"), (8, "no longer finite")])
 def test_diverged_weights_replace_no_checkpoint(shell, step, cause):
     run = shell.train(*BASE, *trouble("poison", step), status=1)

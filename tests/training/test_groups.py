@@ -20,6 +20,7 @@ def step(model, optimizer):
         group["lr"] /= 2
 
 
+@pytest.mark.slow
 def test_the_first_pattern_that_matches_wins_and_each_rate_is_logged(shell):
     rules = "[{match:'4.*',lr_scale:10,name:head},{match:'*.bias',lr:0.03,weight_decay:0.5}]"
     run = shell.train(*FULL_BATCH, *HALVING, f"optimizer.groups={rules}", "backend.nproc=2")
@@ -46,14 +47,15 @@ def test_the_first_pattern_that_matches_wins_and_each_rate_is_logged(shell):
         ("[{lr_scale:2}]", "needs a `match`"),
     ],
 )
-def test_is_refused(shell, rules, cause):
-    assert cause in shell.refuse("train", *FULL_BATCH, f"optimizer.groups={rules}")
+def test_is_refused(refusal, rules, cause):
+    assert cause in refusal(*FULL_BATCH, f"optimizer.groups={rules}")
 
 
 UNFREEZING = [*FULL_BATCH, "model._target_=kit.FrozenNet", "+callbacks.thaw._target_=kit.Unfreeze"]
 TORCH_HALVING = [*HALVING, "scheduler._target_=torch.optim.lr_scheduler.ExponentialLR"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sync", "schedule"), [("ddp", HALVING), ("allreduce", TORCH_HALVING), ("exact", HALVING)]
 )
@@ -72,6 +74,7 @@ def test_a_callback_adds_a_group_that_survives_a_resume(shell, sync, schedule):
     assert_same_weights(run.weights(), model.state_dict())
 
 
+@pytest.mark.slow
 def test_a_group_that_only_rank_0_would_have_is_refused(shell):
     output = shell.refuse("train", *UNFREEZING, "+callbacks.thaw.every_rank=false", "backend.nproc=2")
     assert "needs `every_rank = True`" in output

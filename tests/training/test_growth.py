@@ -7,9 +7,8 @@ from harness import MPIEXEC, TINY, TRAIN, needs_mpi, runs_in
 
 from ddp_suite.runs.folder import RunFolder
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.slow
 def test_evaluation_does_not_keep_the_logits_memory_and_its_peak_is_recorded(shell):
     job = [
         *TINY,
@@ -28,6 +27,7 @@ def test_evaluation_does_not_keep_the_logits_memory_and_its_peak_is_recorded(she
     assert held[2] - held[0] < logits / 5  # And they are given back.
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_peak_memory_is_the_same_however_the_ranks_were_started(shell):
     shell.spawn(*TRAIN, *TINY, "backend.nproc=2", "hydra.run.dir=forked").wait()
@@ -36,6 +36,7 @@ def test_peak_memory_is_the_same_however_the_ranks_were_started(shell):
     assert forked == pytest.approx(launched, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_does_not_hold_the_history_and_the_result_has_it_all(shell):
     job = [*TINY, "+dataset.train=16", "model.width=2"]
     short, long = (shell.train(*job, f"trainer.epochs={n}", into=str(n)) for n in (3, 60))

@@ -7,7 +7,7 @@ from harness import PLAIN_NET, TINY, assert_same_weights
 from sklearn.metrics import f1_score, recall_score, roc_auc_score
 from torch.nn import functional
 
-from ddp_suite import models
+from ddp_suite import callbacks, models
 from ddp_suite.data.order import Order
 
 RECIPE = [
@@ -29,9 +29,8 @@ def textbook(train=50, batch_size=16, class_weights=None):
     for epoch, _, samples, _ in order.steps(0, steps):
         optimizer.zero_grad()
         logits = model(images[samples])
-        each = functional.cross_entropy(
-            logits, labels[samples], class_weights, reduction="none", label_smoothing=0.1
-        )
+        each = functional.cross_entropy(logits, labels[samples], reduction="none", label_smoothing=0.1)
+        each = each if class_weights is None else each * class_weights[labels[samples]]
         each.mean().backward()
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.8).item())
         optimizer.step()
@@ -64,11 +63,13 @@ def test_gives_the_weights_of_a_textbook_loop(shell, how):
     assert sum(rank["images"] for rank in run.result["ranks"]) == run.result["train"]["count"] == 50
 
 
+@pytest.mark.slow
 def test_balanced_class_weights(shell):
     run = shell.train(*RECIPE, "backend.nproc=2", "+dataset.train=7", "loss.class_weights=balanced")
     assert_same_weights(run.weights(), textbook(7, class_weights=torch.tensor([7 / 9, 7 / 6, 7 / 6]))[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how", ["sync.compress_bf16=true", "backend.precision=bf16", "backend.precision=fp16"]
 )
@@ -78,6 +79,7 @@ def test_low_precision_is_near_but_not_equal(shell, how):
     assert max((found[key] - expected[key]).abs().max() for key in found) > 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("train", "steps"), [(21, 4), (17, 2), (18, 4), (2, 2)])
 def test_a_last_batch_that_is_short_or_single_or_smaller_than_the_rank_count(shell, train, steps):
     common = [f"+dataset.train={train}", "backend.nproc=3"]
@@ -87,6 +89,7 @@ def test_a_last_batch_that_is_short_or_single_or_smaller_than_the_rank_count(she
     assert with_batchnorm.weights()["features.0.1.num_batches_tracked"] == steps
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_idle_from_the_start_joins_loss_scaling(shell):
     run = shell.train(
         *RECIPE, "+dataset.train=2", "backend.nproc=2", "backend.precision=fp16", "sync=allreduce"
@@ -146,6 +149,7 @@ def test_best_is_not_last_when_an_earlier_epoch_was_better(shell):
     assert kept == ["best", "epoch_0003", "epoch_0006", "last", "previous"]
 
 
+@pytest.mark.slow
 def test_best_by_another_metric_and_not_before_an_epoch(shell):
     choice = ["callbacks.checkpoints.monitor=val_loss", "callbacks.checkpoints.not_before_epoch=5"]
     result = shell.train(*GETS_WORSE, *choice).result
@@ -153,21 +157,15 @@ def test_best_by_another_metric_and_not_before_an_epoch(shell):
     assert min(losses[:4]) < min(losses[4:]) == losses[result["best_epoch"] - 1]
 
 
-def test_the_test_curve_never_picks_the_best(shell):
-    run = shell.train(
-        *TINY,
-        "+dataset.val=0",
-        "dataset.val_fraction=0",
-        "trainer.eval_split=test",
-        "trainer.epochs=5",
-        "trainer.eval_every_epochs=2",
-        "trainer.eval_at_start=true",
-    )
+def test_the_test_curve_never_picks_the_best(fit):
+    trainer = {"eval_split": "test", "epochs": 5, "eval_every_epochs": 2, "eval_at_start": True}
+    run = fit(data=kit.patterns(val=0), dataset={"val_fraction": 0}, trainer=trainer)
     assert [r["epoch"] for r in run.records("epoch") if "test_loss" in r["metrics"]] == [0, 2, 4, 5]
     assert (run.result["val"], run.result["best_epoch"]) == (None, 5)
     assert_same_weights(run.weights("best"), run.weights("last"), tolerance=0)
 
 
+@pytest.mark.slow
 def test_order_and_augmentation_follow_epoch_and_seed_but_not_ranks_or_workers(shell):
     def seen(name, *overrides):
         shell.train(*TINY, "augment._target_=kit.Spy", *overrides, into=name)
@@ -181,6 +179,7 @@ def test_order_and_augmentation_follow_epoch_and_seed_but_not_ranks_or_workers(s
         assert sum(a[2] != b[2] for a, b in zip(first, second, strict=True)) > 45
 
 
+@pytest.mark.slow
 def test_unused_parameters(shell):
     model = [*TINY, *PLAIN_NET, "model._target_=kit.PartlyUnusedNet", "backend.nproc=2"]
     assert "sync.find_unused_parameters=true" in shell.train(*model, status=1).output
@@ -188,18 +187,19 @@ def test_unused_parameters(shell):
     assert_same_weights(found, shell.train(*model, "sync=allreduce", into="allreduce").weights())
 
 
-def test_the_moving_average_is_what_is_saved(shell):
-    one_step_epochs = [*TINY, *PLAIN_NET, "trainer.batch_size=50", "trainer.epochs=4"]
-    plain = shell.train(*one_step_epochs, "callbacks.checkpoints.keep_every_epochs=1", into="plain")
+def test_the_moving_average_is_what_is_saved(fit):
+    one_step_epochs = {"batch_size": 50, "epochs": 4}
+    plain = fit(trainer=one_step_epochs, callbacks=[callbacks.Checkpoints(keep_every_epochs=1)], into="plain")
     average = kit.PlainNet().state_dict()
     for step in range(1, 5):
         decay, weights = min(0.2, step / (step + 9)), plain.weights(f"epoch_{step:04d}")
         average = {key: decay * average[key] + (1 - decay) * weights[key] for key in average}
-    averaged = shell.train(*one_step_epochs, "callbacks=ema", "callbacks.ema.decay=0.2")
+    averaged = fit(trainer=one_step_epochs, callbacks=[callbacks.WeightAveraging(0.2)])
     assert_same_weights(averaged.weights(), average)
     assert_same_weights(averaged.checkpoint()["training"]["model"], plain.weights())
 
 
+@pytest.mark.slow
 def test_time_is_split_by_phase_and_each_rank_has_its_own_figures(shell):
     result = shell.train(*TINY, "sync=allreduce", "backend.nproc=2").result
     seconds = result["seconds"]

@@ -15,11 +15,11 @@ from ddp_suite import models
 from ddp_suite.data.order import Order
 from ddp_suite.training.optimizers import OptimizerFactory, learning_rates
 
-pytestmark = pytest.mark.slow
 pytest.importorskip("timm")
 NAMES = ["lars", "lamb", "muon"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_each_step_is_timms_own_across_a_resume(shell, name):
     job = [*TINY, *PLAIN_NET, f"optimizer={name}", "scheduler=constant", "trainer.log_every_steps=1"]
@@ -40,6 +40,7 @@ def test_each_step_is_timms_own_across_a_resume(shell, name):
     assert_same_weights(run.weights(), model.state_dict(), tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_exact_keeps_its_bits_through_a_kill_on_other_ranks(shell, name):
     job = [

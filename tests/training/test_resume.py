@@ -10,19 +10,19 @@ BASE = [*TINY, "trainer.epochs=3", "augment=crop_flip", "trainer.log_every_steps
 WORSENING = "+dataset.mislabel_val=true trainer.epochs=8"
 TORCH_SCHEDULER = "scheduler=constant scheduler._target_=torch.optim.lr_scheduler."
 STATEFUL_PARTS = {
-    "ddp's buckets": "backend.nproc=3 sync.bucket_mb=0.01",
-    "allreduce": "sync=allreduce backend.nproc=3 trainer.micro_batch_size=3",
-    "adamw": "optimizer=adamw optimizer.decay_norms_and_biases=false backend.nproc=1",
-    "moving average": "callbacks=ema",
+    "ddp's buckets, moving average": "backend.nproc=3 sync.bucket_mb=0.01 callbacks=ema",
+    "allreduce, torch scheduler": "sync=allreduce backend.nproc=3 trainer.micro_batch_size=3 "
+    f"{TORCH_SCHEDULER}OneCycleLR +scheduler.max_lr=0.1 +scheduler.total_steps=12",
+    "adamw, best score, transforms in workers": "optimizer=adamw optimizer.decay_norms_and_biases=false "
+    f"{WORSENING} callbacks.checkpoints.monitor=val_loss "
+    "augment=randaugment loader.workers=1 backend.nproc=1",
     "loss scale": "backend.precision=fp16 loss.class_weights=[50,50,50] optimizer.lr=0.001",
-    "best score": f"{WORSENING} callbacks.checkpoints.monitor=val_loss backend.nproc=1",
     "patience": f"{WORSENING} callbacks=early_stopping callbacks.early_stopping.patience=3",
-    "torch scheduler": f"{TORCH_SCHEDULER}OneCycleLR +scheduler.max_lr=0.1 +scheduler.total_steps=12",
     "plateau": f"{WORSENING} {TORCH_SCHEDULER}ReduceLROnPlateau +scheduler.patience=1",
-    "transforms in workers": "augment=randaugment loader.workers=1 backend.nproc=1",
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", STATEFUL_PARTS)
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(shell, part):
     overrides = [*BASE, *STATEFUL_PARTS[part].split()]
@@ -33,6 +33,8 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(shell, part):
     run = shell.resume(run)
     assert run.result["resumed_at_steps"] == [9]
     assert run.bits() == unbroken.bits()
+    if "best score" in part:
+        assert run.checkpoint("best")["step"] < 9
     if part == "loss scale":
         scale = run.checkpoint()["training"]["loss_scale"]
         assert scale == unbroken.checkpoint()["training"]["loss_scale"]
@@ -53,6 +55,7 @@ def copy(shell, finished):
     return Run(shutil.copytree(finished.path, shell.folder / "a copy [é=1]"))
 
 
+@pytest.mark.slow
 def test_a_signal_on_an_epochs_last_step_leaves_its_validation_to_the_resume(shell, finished):
     run = shell.train(*BASE, *trouble("SIGUSR1", step=4), status=138)
     assert (run.result["steps"], run.result["history"]["val_loss"]) == (4, [])
@@ -65,6 +68,7 @@ def test_max_steps_keeps_the_schedule_and_can_be_lifted(shell, finished):
     assert shell.resume(run, "trainer.max_steps=null").bits() == finished.bits()
 
 
+@pytest.mark.slow
 def test_another_rank_count_sees_every_sample_once_in_the_same_global_batch(shell):
     spied = [*BASE, "augment._target_=kit.Spy", "trainer.batch_size_per_rank=8"]
     run = shell.resume(shell.train(*spied, *trouble("SIGTERM", step=6), status=143), "backend.nproc=3")
@@ -72,6 +76,7 @@ def test_another_rank_count_sees_every_sample_once_in_the_same_global_batch(shel
     assert (run.result["steps"], run.result["world_size"], run.result["batch_size"]) == (12, 3, 16)
 
 
+@pytest.mark.slow
 def test_another_memory_layout_keeps_the_momentum(shell, finished):
     run = shell.train(*BASE, *trouble("SIGTERM", step=9), status=143)
     assert_same_weights(shell.resume(run, "backend.channels_last=false").weights(), finished.weights(), 0.05)
@@ -83,6 +88,7 @@ def test_resuming_a_finished_run_changes_nothing(shell, copy):
     assert contents(copy.path) == before
 
 
+@pytest.mark.slow
 def test_more_epochs_stretch_the_schedule(shell, copy, finished):
     run = shell.resume(copy, "trainer.epochs=5", "backend=auto", "backend.nproc=1")
     assert "schedule is laid over the new length" in run.output
@@ -110,6 +116,7 @@ def test_changes_that_the_state_does_not_fit_are_refused(shell, copy, override, 
     assert contents(copy.path) == before
 
 
+@pytest.mark.slow
 def test_other_data_is_refused(shell):
     run = shell.train(*BASE, "dataset._target_=kit.patterns_from_environment", "trainer.epochs=1")
     output = shell.refuse("train", f"resume={run.path}", "trainer.epochs=2", env={"KIT_SALT": "1"})
@@ -122,6 +129,7 @@ def test_a_new_run_never_overwrites_an_old_one(shell, copy):
     assert contents(copy.path) == before
 
 
+@pytest.mark.slow
 def test_two_processes_cannot_have_one_run(shell, finished):
     first = shell.start("train", *BASE, *trouble("pause", step=6), "hydra.run.dir=run")
     first.wait_for((shell.folder / "troubled").exists)
@@ -131,6 +139,7 @@ def test_two_processes_cannot_have_one_run(shell, finished):
     assert Run(shell.folder / "run").bits() == finished.bits()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [2, 6])
 def test_resume_auto_repeats_one_command_with_or_without_a_checkpoint(shell, finished, step):
     command = [*BASE, "resume=auto", *trouble("SIGKILL", step)]
@@ -143,14 +152,15 @@ def test_resume_auto_repeats_one_command_with_or_without_a_checkpoint(shell, fin
 @pytest.mark.parametrize("newer", ["checkpoint", "folder"])
 def test_a_newer_format_is_named_as_such(shell, copy, newer):
     if newer == "checkpoint":
-        torch.save(copy.checkpoint() | {"format_version": 2}, copy.path / "checkpoints/last.pt")
+        torch.save(copy.checkpoint() | {"format_version": 3}, copy.path / "checkpoints/last.pt")
     else:
-        (copy.path / "result.json").write_text(json.dumps(copy.result | {"format_version": 2}))
+        (copy.path / "result.json").write_text(json.dumps(copy.result | {"format_version": 3}))
     assert "newer than this ddp-suite reads" in shell.refuse(
         "train", f"resume={copy.path}", "trainer.epochs=4"
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "more"), [(5, []), (11, []), (12, ["trainer.eval_every_epochs=2"])])
 def test_a_score_that_only_max_steps_called_for_does_not_stay_best(shell, steps, more):
     job = [*BASE, "sync=exact", "trainer.epochs=4", "callbacks.checkpoints._target_=kit.PrefersStep", *more]
@@ -160,6 +170,7 @@ def test_a_score_that_only_max_steps_called_for_does_not_stay_best(shell, steps,
     assert shell.resume(run, "trainer.max_steps=null").bits() == shell.train(*job, into="unbroken").bits()
 
 
+@pytest.mark.slow
 def test_a_score_that_only_max_steps_called_for_uses_up_no_patience(shell):
     job = [*BASE, "trainer.epochs=6", "trainer.eval_every_epochs=2", "callbacks=early_stopping"]
     job += ["callbacks.early_stopping.patience=1", "callbacks.early_stopping.min_delta=99"]
@@ -167,6 +178,7 @@ def test_a_score_that_only_max_steps_called_for_uses_up_no_patience(shell):
     assert (run.result["steps"], run.result["stopped_early"]) == (16, True)
 
 
+@pytest.mark.slow
 def test_changes_that_affect_the_promise_of_exact_are_said_aloud(shell):
     run = shell.train(*BASE, "sync=exact", "trainer.max_steps=2")
     assert "Warning" not in shell.resume(run, "trainer.max_steps=3", "backend.nproc=3").output

@@ -4,6 +4,7 @@ import pytest
 from harness import PLAIN_NET, TINY, assert_same_weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("asked", "mode"), [("true", None), ("reduce-overhead", "reduce-overhead")])
 def test_a_plain_sequential_gets_one_graph_for_each_real_batch_size(shell, asked, mode):
     job = [*TINY, *PLAIN_NET, "backend.nproc=2", "+dataset.train=44", "trainer.micro_batch_size=4"]
@@ -13,6 +14,7 @@ def test_a_plain_sequential_gets_one_graph_for_each_real_batch_size(shell, asked
     assert_same_weights(run.weights(), shell.train(*job, into="eager").weights())
 
 
+@pytest.mark.slow
 def test_evaluation_keeps_its_workers_between_epochs(shell):
     job = [*TINY, "trainer.epochs=3", "trainer.eval_batch_size=4"]
     run = shell.train(*job, "loader.workers=1", "+callbacks.notes._target_=gpu_kit.NotesWorkers")

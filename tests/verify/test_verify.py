@@ -5,7 +5,6 @@ import json
 import pytest
 from harness import SIMULATED_CUDA, SIMULATED_XPU, TINY, needs_mpi, needs_simulated_gpu
 
-pytestmark = pytest.mark.slow
 TWO = [*TINY, "backend.nproc=2"]
 BF16 = "backend.precision=bf16"
 # Enough tokens that a LayerNorm which summed its gradient in bf16 would be caught.
@@ -28,6 +27,7 @@ def simulated(*overrides, id):
     return pytest.param(list(overrides), marks=needs_simulated_gpu, id=id)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "job",
     [
@@ -60,6 +60,7 @@ def test_a_sound_job_passes_every_stage(shell, job):
     assert [stage["comparisons"] >= 3 for stage in report["stages"]] == [True] * 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "difference"),
     [
@@ -82,6 +83,7 @@ def test_the_first_difference_is_named(shell, job, difference):
     assert difference in verify(shell, *job, status=1)["verdict"]
 
 
+@pytest.mark.slow
 def test_under_a_launcher_every_rank_exits_with_the_verdict_and_rank_0_reports(by_hand):
     job = [*TINY, *faulty("backward"), "hydra.run.dir=out"]
     for command in [by_hand.start(rank, *job, command="verify") for rank in (0, 1)]:
