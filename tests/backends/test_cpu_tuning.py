@@ -69,7 +69,7 @@ def test_without_gradients_a_layer_is_still_one_product(stride, layout):
     layer = Runtime(channels_last=True, matmul_convolutions=True).place(
         nn.Conv2d(4, 8, 1, stride, bias=False)
     )
-    images = torch.randn(3, 4, 6, 6).contiguous(memory_format=layout)
+    images = torch.randn(3, 4, 6, 6).bfloat16().contiguous(memory_format=layout)
     with torch.no_grad(), torch.autocast("cpu"), torch.profiler.profile() as profile:
         layer.requires_grad_(False)(images)
     assert {event.key for event in profile.key_averages()} & {"aten::mm", "aten::bmm"} == {"aten::mm"}

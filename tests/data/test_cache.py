@@ -217,8 +217,13 @@ def test_a_copy_stays_while_a_job_reads_it_in_any_process_and_goes_afterwards(tm
 
 @pytest.mark.slow
 def test_a_second_job_does_not_take_the_copy_that_the_first_streams_from(shell, photos):
-    job = [*QUIET, "dataset=folder", "loader.cache_limit_gb=5e-5", "backend.nproc=1", "trainer.epochs=2"]
-    first = shell.start("train", *job, f"dataset.root={packed(shell.folder, 0)}", *trouble("pause", 1))
+    for name, colour in kit.COLOURS.items():  # Their tar fits in the cache, and their pixels do not.
+        (folder := shell.folder / "plain" / name).mkdir(parents=True)
+        for number in range(3):
+            Image.new("RGB", (100, 100), colour).save(folder / f"{number}.png")
+    tar = shutil.make_archive(shell.folder / "plain", "gztar", shell.folder / "plain")
+    job = [*QUIET, "dataset=folder", "loader.cache_limit_gb=4e-5", "backend.nproc=1", "trainer.epochs=2"]
+    first = shell.start("train", *job, f"dataset.root={tar}", *trouble("pause", 1))
     first.wait_for((shell.folder / "troubled").exists)
     assert "cached" in shell.run("prepare", *job, "dataset.root=photos", "loader.cache=true").output
     (shell.folder / "go-on").touch()
