@@ -208,6 +208,8 @@ class DataBuilder:
             idle["dataset.val_fraction"] = "the data has a val split of its own"
             if "val" in whole.account.origins and not wanted.max_images:  # A user's reader may use the seed.
                 idle["dataset.split_seed"] = idle["dataset.val_fraction"]
+        elif not (wanted.val_fraction or wanted.max_images) and "train" in whole.account.origins:
+            idle["dataset.split_seed"] = "dataset.val_fraction=0 holds nothing out"
         if not any(isinstance(images, StoredImages) for images in whole.splits().values()):
             reason = "ddp-suite does not decode this data's images"
             idle |= {

@@ -1,8 +1,11 @@
 """Finding the logits in what a model returns."""
 
 from collections.abc import Mapping
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ddp_suite.errors import UserError
 
@@ -44,12 +47,25 @@ class LogitsOnly(nn.Module):
         return logits_of(self.model(images), self.class_count)
 
 
-def refuse_probabilities(logits: Tensor) -> None:
+class LastSigmoid(TorchFunctionMode):
+    """Keeps what the last sigmoid gave, whether a layer, a function or a method applied it."""
+
+    output: Tensor | None = None
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        output = function(*arguments, **(keywords or {}))
+        if getattr(function, "__name__", "") in ("sigmoid", "sigmoid_", "special_expit"):
+            self.output = output.clone()
+        return output
+
+
+def refuse_probabilities(logits: Tensor, last_sigmoid: Tensor | None) -> None:
     """The loss and the scores would take a softmax or a sigmoid of them again."""
-    is_softmax = (logits >= 0).all() and (logits.detach().sum(dim=1) - 1).abs().max() < 1e-4
-    if is_softmax or "Sigmoid" in type(logits.grad_fn).__name__:
+    is_softmax = (logits >= 0).all() and (logits.sum(dim=1) - 1).abs().max() < 1e-4
+    is_sigmoid = last_sigmoid is not None and torch.equal(last_sigmoid.flatten(), logits.flatten())
+    if is_softmax or is_sigmoid:
         last = "softmax" if is_softmax else "sigmoid"
         raise UserError(
-            f"The model ends in a {last}, but must give logits: the loss applies its own, and with two the "
-            f"model trains badly and its confidence is wrong. Remove the last {last}."
+            f"The model ends in a {last}, but must give logits, in evaluation mode too. ddp-suite applies "
+            f"its own, and with two the loss and the confidence are wrong. Remove the last {last}."
         )

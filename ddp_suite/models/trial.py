@@ -14,7 +14,7 @@ from ddp_suite.backends.runtime import Runtime
 from ddp_suite.data.preprocessing import Preprocessing
 from ddp_suite.errors import UserError
 from ddp_suite.models.export import example_input
-from ddp_suite.models.outputs import logits_of
+from ddp_suite.models.outputs import LastSigmoid, logits_of, refuse_probabilities
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +24,16 @@ def try_model(
     preprocessing: Preprocessing,
     class_count: int,
     backend: Backend,
-    check_output: Callable[[object], None] | None = None,
+    own_logits: Callable[[object], Tensor] | None = None,
 ) -> float:
     """Also gives lazy layers their shapes, and turns `channels_last` off if the model cannot take it.
 
+    `own_logits` finds the part of the output that must not be probabilities yet.
     Returns how many multiplications its convolutions and linear layers make for each value that they give.
     """
     images = example_input(preprocessing)
     calls: list[tuple[int, int]] = []
+    last_sigmoid = LastSigmoid()
 
     def count(layer: nn.Module, inputs: object, output: object) -> None:
         if isinstance(output, Tensor) and isinstance(weight := getattr(layer, "weight", None), Tensor):
@@ -46,7 +48,7 @@ def try_model(
             if isinstance(layer, nn.Conv2d | nn.Linear):
                 layer.register_forward_hook(count)
         calls.clear()
-        with torch.set_grad_enabled(bool(check_output)):
+        with torch.no_grad(), last_sigmoid:
             return trial(runtime.in_layout(images))
 
     try:
@@ -66,8 +68,8 @@ def try_model(
             f"For 2 images the model must give logits of shape (2, {class_count}), not {shape}. "
             "Its builder is given the number of classes if it has a parameter named num_classes."
         )
-    if check_output:
-        check_output(output)
+    if own_logits:
+        refuse_probabilities(own_logits(output), last_sigmoid.output)
     values = sum(values for _, values in calls)
     return sum(multiplications for multiplications, _ in calls) / values if values else math.inf
 

@@ -16,17 +16,22 @@ from ddp_suite.errors import UserError
 _MARKER = re.compile(r"<secret:(\w+)>")
 _URI_USER = re.compile(r"(?<=://)(?:[^/\s]+|[^/\s:]+:(?!\d+/)\S*)(?=@)")
 _URI_PARAMETER = re.compile(
-    r"(?i)(?<=[?&;])([\w-]*(?:password|pwd|token|secret|api_?key|sig|signature)=)([^&;\s]+)"
+    r"(?i)((?<=[?&;])[\w-]*(?:password|pwd|token|secret|api_?key|sig|signature)=|(?<!\S)password=)([^&;\s]+)"
 )
 _SECRET_NAME = re.compile(
-    r"(^|_)(\w*password|passwd|passphrase|secrets?|credentials?|webhook)(_|$)"
+    r"(^|_)(\w*password|passwd|passphrase|secrets?|credentials?|webhook|api_?keys?)(_|$)"
+    r"|(^|_)(db|smtp|mail|email|ftp|proxy|user|admin)_pass$"
     r"|(^|_)((api|access|auth)?token|auth|authorization|pwd)$"
-    r"|(^|_)(api|access|private|license|account|subscription)_?key(_id)?$"
+    r"|(^|_)(access|private|license|account|subscription)_?key(_id)?$"
 )
 _HARMLESS_NAME = re.compile(
     r"_(file|path|dir|name)$|(^|_)(cls|class|mask|pad|bos|eos|unk|sep|dist|reg)_token$"
 )
-_SECRET_SECTIONS = {"secrets", "credentials", "auth"}
+_SECRET_SECTIONS = {"secrets", "credentials", "auth", "tokens", "api_keys"}
+_OWN_PATH_OR_NAME = re.compile(
+    r"(weights|checkpoint|input|output|resume|classes|seed|choices|loader|trainer|hydra\.(run|sweep))(\.|$)"
+    r"|dataset\.root$|mlflow\.(run_name|experiment|register_as)$"
+)
 _SHORTEST_IN_TEXT = 5  # A shorter one would be found inside ordinary words.
 _SHORTEST_UNMISTAKABLE = 16
 _in_use: set[str] = set()
@@ -76,11 +81,11 @@ def concealed(
         if secret not in referred_to:
             keep(_variable_of(key), secret)
         known[secret] = referred_to.get(secret, _variable_of(key))
+        _in_use.add(secret)
         return known[secret]
 
     config = _in_interpolations(config, raw, known)
     config = _replaced(config, "", lambda key, secret: _marker(variable_for(key, secret)), _marker)
-    _in_use.update(known)
     return dict(_in_interpolations(config, raw, known))  # Those that refer to a key that is a secret.
 
 
@@ -139,18 +144,32 @@ def _is_secret_name(name: str) -> bool:
 def _is_secret_variable(name: str) -> bool:
     if name.startswith(_variable_of("")):
         return True
-    return name != "PWD" and (_is_secret_name(name) or _words(name).rpartition("_")[2] in ("key", "pass"))
+    return name != "PWD" and (_is_secret_name(name) or _is_doubtful_name(name))
+
+
+def _is_doubtful_name(name: str) -> bool:
+    """`WANDB_KEY` is a secret's name, and `RUN_KEY` and `label_key` are not."""
+    is_ours = name.startswith(_variable_of(""))
+    return _words(name).rpartition("_")[2] in ("key", "pass") and not (is_ours or _is_secret_name(name))
+
+
+def _secrets_at(key: str, variables: Mapping[str, str]) -> Mapping[str, str]:
+    """ddp-suite has no use for a secret in its own paths and names, which settles a doubtful name."""
+    if not _OWN_PATH_OR_NAME.match(key):
+        return variables
+    return {secret: name for secret, name in variables.items() if not _is_doubtful_name(name)}
 
 
 def _is_secret_setting(key: str, value: object) -> bool:
     if type(value) not in (str, int) or value in ("", "???") or key.endswith("_target_"):
         return False
     *sections, name = [part for part in key.split(".") if not part.isdigit()] or [""]
+    if re.fullmatch(r"-?[\d.]{1,7}", str(value)):  # A count or a rate, such as n_token=3.
+        return _is_secret_name(name) and bool(re.search("pass|pwd", _words(name)))
     if _is_secret_name(name) or (isinstance(value, str) and _SECRET_SECTIONS & set(sections)):
         return True
-    # `wandb_key` is one and `label_key` is not, so here the value decides.
     is_opaque = re.fullmatch(r"(?=.*\d)\S{12,}", str(value))
-    return _words(name).rpartition("_")[2] == "key" and bool(is_opaque)
+    return _is_doubtful_name(name) and bool(is_opaque)
 
 
 def _map_leaves(value: Any, key: str, change: Callable[[str, Any], Any]) -> Any:
@@ -176,7 +195,7 @@ def _replaced(value: Any, key: str, hide: Callable[[str, str], str], stand_in: S
 
     def replace(key: str, leaf: Any) -> Any:
         if isinstance(leaf, str):
-            leaf = _substituted(leaf, exported, stand_in)
+            leaf = _substituted(leaf, _secrets_at(key, exported), stand_in)
         if _is_secret_setting(key, leaf) and not holds_secret(leaf):
             return hide(key, str(leaf))
         return _in_uris(leaf, key, hide) if isinstance(leaf, str) else leaf
@@ -201,14 +220,19 @@ def _in_uris(text: str, key: str, hide: Callable[[str, str], str]) -> str:
     return _URI_PARAMETER.sub(lambda found: found[1] + hidden(found[2]), _URI_USER.sub(user, text))
 
 
-def _in_interpolations(value: Any, raw: Any, variables: Mapping[str, str]) -> Any:
+def _in_interpolations(value: Any, raw: Any, variables: Mapping[str, str], key: str = "") -> Any:
     """Only there: a password such as `data` must not be taken out of a path that was written in full."""
     if isinstance(raw, Mapping) and isinstance(value, Mapping):
-        return {name: _in_interpolations(inner, raw.get(name), variables) for name, inner in value.items()}
+        prefix = f"{key}." if key else ""
+        return {
+            name: _in_interpolations(inner, raw.get(name), variables, f"{prefix}{name}")
+            for name, inner in value.items()
+        }
     if isinstance(raw, list) and isinstance(value, list):
-        return [_in_interpolations(*pair, variables) for pair in zip(value, raw, strict=True)]
+        return [_in_interpolations(*pair, variables, key) for pair in zip(value, raw, strict=True)]
     if "${" not in str(raw):
         return value
+    variables = _secrets_at(key, variables)
     return _map_leaves(
         value, "", lambda _, leaf: _substituted(leaf, variables, _marker) if isinstance(leaf, str) else leaf
     )

@@ -73,7 +73,7 @@ def check_hooks(key: str, callback: object) -> None:
         raise UserError(f"{key} must be a subclass of ddp_suite.callbacks.Callback.")
     classes = type(callback).__mro__
     methods = [method for kind in classes for method in vars(kind).values() if inspect.isfunction(method)]
-    used = {name for method in methods for name in _names_used_by(method)}
+    used = {name for method in methods for name in set(_names_used_by(method)) - {method.__name__}}
     for name in (name for kind in classes if issubclass(kind, Callback) for name in vars(kind)):
         is_like_a_hook = name.startswith(("on_", "before_", "after_")) and inspect.ismethod(
             getattr(callback, name)

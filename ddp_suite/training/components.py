@@ -24,7 +24,6 @@ from ddp_suite.data.uploading import to_device
 from ddp_suite.errors import UserError, some
 from ddp_suite.launch.world import World
 from ddp_suite.models.export import example_input
-from ddp_suite.models.outputs import refuse_probabilities
 from ddp_suite.models.trial import in_working_layout, try_model
 from ddp_suite.tasks import Classification, MultiLabel, Task
 from ddp_suite.training.callback import BestPicking, Callback, Monitoring, check_hooks
@@ -122,9 +121,13 @@ class Components:
         """What can only be known with the data and the model at hand."""
         self.micro_batches_per_step(ranks)
         self.augment.check(self.data.preprocessing)
-        check_output = self._check_output if is_new else None
+        takes_logits = type(self.task).probabilities in (
+            Classification.probabilities,
+            MultiLabel.probabilities,
+        )
+        own_logits = self.task.logits if is_new and takes_logits else None
         intensity = try_model(
-            self.model, self.data.preprocessing, len(self.data.classes), backend, check_output
+            self.model, self.data.preprocessing, len(self.data.classes), backend, own_logits
         )
         backend.auto_is_fp32 = intensity < backend.hardware.least_intensity_for_16_bits
         if backend.sync_batchnorm and ranks > 1:
@@ -139,10 +142,6 @@ class Components:
             check_hooks(f"callbacks.{name}", callback)
             if isinstance(callback, Monitoring):
                 self.check_monitor(f"callbacks.{name}.monitor", callback.monitor, callback.needs_the_metric)
-
-    def _check_output(self, output: object) -> None:
-        if type(self.task).probabilities in (Classification.probabilities, MultiLabel.probabilities):
-            refuse_probabilities(self.task.logits(output))
 
     def _freeze_what_gets_no_gradient(self, runtime: Runtime) -> None:
         """Weight decay would wear down a teacher that runs under `no_grad`, and DDP would wait for it."""

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ddp_suite.launch.world import World
 from ddp_suite.runs.config import Config
@@ -58,16 +59,19 @@ class Saver:
         if self.world.is_leader:
             state = self.learner.state_dict() | {
                 "progress": self.progress.state_dict(),
-                "callbacks": {
-                    name: loadable(callback.state_dict(), f"callbacks.{name}.state_dict()")
-                    for name, callback in self.callbacks.items()
-                },
+                "callbacks": self.callback_states(),
             }
             trained = self.learner.model.state_dict()
             if any(callback.scored_weights(trained) is not trained for callback in self.callbacks.values()):
                 state["model"] = trained
             self.save_weights("last", {"training": state})
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
+
+    def callback_states(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: loadable(callback.state_dict(), f"callbacks.{name}.state_dict()")
+            for name, callback in self.callbacks.items()
+        }
 
     def _scored_weights(self) -> Weights:
         weights = self.learner.model.state_dict()

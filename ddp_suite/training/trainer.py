@@ -131,6 +131,7 @@ class Trainer:
         """Train to the end, or until stopped. Every rank calls this and gets the same status."""
         self.recorder.update({"status": "running"})
         call(self, "on_start")
+        self.saver.callback_states()  # One that cannot be saved is refused now, and not after an epoch.
         if self.run.resumed_state:
             self.learner.restore_added_groups(self.run.resumed_state)
         try:

@@ -124,6 +124,19 @@ def test_a_key_may_serve_another_key_or_another_of_a_sweeps_jobs(shell):
     assert [run.result["status"] for run in runs] == ["finished"] * 2
 
 
+def test_folds_do_not_excuse_a_folder_that_is_not_read(shell):
+    assert (
+        "add dataset=folder"
+        in shell.run("train", *QUIET, "experiment=cross_validate", "dataset.root=photos", status=2).output
+    )
+
+
+def test_a_seed_for_no_hold_out_is_refused(shell, refusal):
+    kit.write_photos(shell.folder / "photos")
+    typed = ["dataset=folder", "dataset.root=photos", "dataset.val_fraction=0", "dataset.split_seed=1"]
+    assert "dataset.split_seed has no effect" in refusal(*QUIET, *typed)
+
+
 def test_keys_for_a_hold_out_are_refused_beside_a_val_folder(shell, refusal):
     for split in ("train", "val"):
         kit.write_photos(shell.folder / "photos" / split)

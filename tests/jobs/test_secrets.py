@@ -12,7 +12,7 @@ from harness import TINY, Run
 from tracked import JOB, PATIENT
 
 from ddp_suite.jobs.config.arguments import parse, split_arguments
-from ddp_suite.runs.credentials import concealed, revealed
+from ddp_suite.runs.credentials import concealed, revealed, scrubbed
 
 NOTIFY = """
 import json, logging
@@ -160,10 +160,16 @@ def test_a_strangers_checkpoint_cannot_ask_for_one(shell):
                 "client_secret",
                 "aws_secret_access_key",
                 "slack_webhook",
+                "api_key_prod",
+                "OPENAI_API_KEY_2",
+                "smtp_pass",
             )
         ),
         {"wandb_key": "hush0123456789abcdef"},
         {"secrets": {"wandb": "hush"}},
+        {"tokens": {"slack": "hush"}},
+        {"api_keys": ["hush1", "hush2"]},
+        {"dsn": "host=db password=hush user=me"},
         {"auth": ["me", "hush"]},
         {"_args_": ["redis://:hush@host"]},
         {"mirrors": ["https://hush@host/a", "ftp://me:a/hush@host"]},
@@ -186,6 +192,9 @@ def test_settings_that_only_sound_like_one_stay(environment):
     section = {
         "tokens": "performer",
         "num_tokens": 16,
+        "n_token": 3,
+        "secret_weight": "0.5",
+        "forward_pass": "fast",
         "cls_token": "first",
         "use_auth_token": True,
         "label_key": "label",
@@ -198,6 +207,14 @@ def test_settings_that_only_sound_like_one_stay(environment):
     }
     raw = section | {"here": "${oc.env:PWD}", "other": "${oc.env:DB_PASSWORD}"}
     assert concealed(section | {"other": "data"}, raw) == section | {"other": "<secret:DB_PASSWORD>"}
+
+
+def test_a_variable_that_only_ends_in_key_may_name_our_own_folders(environment):
+    environment |= {"RUN_KEY": "2026-fold-3-of-many", "API_KEY": "hush-hush"}
+    raw = {"dataset": {"root": "${oc.env:RUN_KEY}"}, "mlflow": {"run_name": "${oc.env:API_KEY}"}}
+    stored = concealed({"dataset": {"root": "2026-fold-3-of-many"}, "mlflow": {"run_name": "hush-hush"}}, raw)
+    assert stored == {"dataset": {"root": "2026-fold-3-of-many"}, "mlflow": {"run_name": "<secret:API_KEY>"}}
+    assert scrubbed("in 2026-fold-3-of-many") == "in 2026-fold-3-of-many"
 
 
 @pytest.mark.parametrize("typed", ["007", "a b", "é(=", "'quoted, too'", "1e3"])

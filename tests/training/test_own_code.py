@@ -6,7 +6,7 @@ import kit
 import numpy as np
 import pytest
 import torch
-from harness import PLAIN_NET, TINY, assert_same_weights
+from harness import PLAIN_NET, TINY, Run, assert_same_weights
 from torch import nn
 from torch.nn import functional
 
@@ -47,6 +47,15 @@ def test_another_librarys_hook_is_refused(fit, hook):
         fit(callbacks=[theirs()])
 
 
+def test_a_hook_is_not_called_by_calling_its_parents(fit):
+    class Theirs(callbacks.Callback):
+        def on_epoch_end(self, trainer):
+            super().on_epoch_end(trainer)
+
+    with pytest.raises(UserError, match="has on_epoch_end"):
+        fit(callbacks=[Theirs()])
+
+
 class Keeps(callbacks.Callback):
     def __init__(self, state):
         self.state_dict = lambda: state
@@ -57,6 +66,7 @@ def test_a_callbacks_state_never_makes_a_checkpoint_that_cannot_be_opened(fit, t
     assert run.checkpoint()["training"]["callbacks"]["Keeps"] == {"best": 0.5, "seen": (1,)}
     with pytest.raises(UserError, match=r"callbacks.Keeps.state_dict\(\) holds a PosixPath"):
         fit(callbacks=[Keeps({"folder": tmp_path})], into="other")
+    assert Run(tmp_path / "other").result["steps"] == 0
 
 
 @pytest.mark.parametrize("rank", [None, 1])
@@ -126,10 +136,27 @@ def test_a_part_that_is_unfrozen_trains_in_training_mode(fit):
     assert fit(with_body(True).eval(), callbacks=[kit.Unfreeze()]).weights()["0.1.num_batches_tracked"] == 7
 
 
-@pytest.mark.parametrize(("last", "name"), [(nn.Softmax(1), "softmax"), (nn.Sigmoid(), "sigmoid")])
+@pytest.mark.parametrize(
+    ("last", "name"),
+    [
+        (nn.Softmax(1), "softmax"),
+        (nn.Sigmoid(), "sigmoid"),
+        (nn.Sequential(nn.Unflatten(1, (3, 1, 1)), nn.Sigmoid(), nn.Flatten()), "sigmoid"),
+    ],
+)
 def test_a_model_that_gives_probabilities_is_refused(fit, last, name):
     with pytest.raises(UserError, match=f"ends in a {name}"):
         fit(nn.Sequential(kit.PlainNet(), last))
+
+
+class GatedAndWatched(nn.Module):
+    def forward(self, logits):
+        self.seen = None if self.training else logits.numpy()
+        return logits * logits.sigmoid()
+
+
+def test_a_model_may_gate_its_logits_and_leave_torch_in_evaluation(fit):
+    assert fit(nn.Sequential(kit.PlainNet(), GatedAndWatched())).result["status"] == "finished"
 
 
 def test_a_log_softmax_changes_nothing(fit):

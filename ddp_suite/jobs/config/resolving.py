@@ -174,7 +174,9 @@ def typed_keys(composed: DictConfig, overrides: Sequence[str], swept: Collection
         keys.add("dataset.root")  # A file that names a folder has left out the data set.
 
     def is_for_this_job(key: str) -> bool:
-        others = {other.partition(".")[0] for other in swept if other != key}
+        if key == "dataset.root":  # Only another reader could have a use for it.
+            return not {"dataset", "dataset._target_", "experiment"} & set(swept)
+        others = {other.partition(".")[0] for other in swept if other not in (key, "dataset.fold")}
         return not others & {key.partition(".")[0], "experiment"}
 
     return frozenset(key for key in keys if is_for_this_job(key) and not _is_referred_to(key, raw))
