@@ -14,11 +14,13 @@ from ddp_suite.data.bands import ValueRange
 from ddp_suite.data.cache import Cache, default_cache_dir
 from ddp_suite.data.images import Images, StoredImages
 from ddp_suite.data.labels import Labels, class_counts, fits
-from ddp_suite.data.measuring import Sample
+from ddp_suite.data.measuring import ImageStatistics
 from ddp_suite.data.packed import PackedImages
 from ddp_suite.data.prepared import PreparedData
 from ddp_suite.data.preprocessing import Fitting, Preprocessing
 from ddp_suite.data.randomness import Purpose, keeping_random_state, seed_all
+from ddp_suite.data.readers.samples import SampleTable
+from ddp_suite.data.readers.settle import settle
 from ddp_suite.data.source import Source
 from ddp_suite.data.splits import cut
 from ddp_suite.data.survey import survey
@@ -122,7 +124,8 @@ class DataBuilder:
             with keeping_random_state():
                 # A `random_split` must agree on all ranks.
                 seed_all(self.settings.split_seed, Purpose.SOURCE)
-                self.given = self._read(self._cache)
+                given = self._read(self._cache)
+            self.given = settle(given, self._multilabel) if isinstance(given, SampleTable) else given
         return self.given
 
     def read(self) -> Source:
@@ -131,7 +134,9 @@ class DataBuilder:
         self.given = None  # What is cut off need not stay in memory.
         if not isinstance(given, Source | Dataset):
             kind = type(given).__name__
-            raise UserError(f"The data set must be a ddp_suite.data.Source or a torch Dataset, not {kind}.")
+            raise UserError(
+                f"The data set must be a ddp_suite.data.Source, a SampleTable or a torch Dataset, not {kind}."
+            )
         workers = min(core_count(), _MOST_SURVEY_WORKERS) if self._workers is None else self._workers
         source = given if isinstance(given, Source) else Source(None, given)
         source = survey(source, workers, self._remember_labels, holds_out=self.settings.val_fraction > 0)
@@ -238,7 +243,7 @@ class DataBuilder:
         if of_weights and of_weights.from_dataset == "float":  # How those were made is not known.
             of_weights = None
         base = of_weights or source.preprocessing or own
-        sample = None if base and is_settled else Sample(source.train)
+        sample = None if base and is_settled else ImageStatistics(source.train)
         value_range = wanted.value_range or (base.value_range if base else None)
         value_range = value_range or (sample.value_range() if sample else None)
         if not base:

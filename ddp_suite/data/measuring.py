@@ -34,7 +34,7 @@ class _Look:
     """A deep image's lowest value, its 1st and 99th percentiles, and its highest."""
 
 
-class Sample:
+class ImageStatistics:
     """A first look, which reads only the header of an ordinary file."""
 
     def __init__(self, images: Images) -> None:

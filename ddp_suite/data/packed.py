@@ -24,16 +24,18 @@ MOST_IMAGE_BYTES = 2**30
 
 
 class Container:
-    """It is pickled and forked, so it holds no open file: `opened` does."""
+    """A file of many images. It is pickled and forked, so it holds no open file: `opened` does."""
 
     slowness = ""
     """Why it is slow to read at random, if it is."""
 
-    def __init__(self, path: Path, lease: Lease | None = None) -> None:
+    def __init__(self, path: str | Path, lease: Lease | None = None) -> None:
         """`lease` keeps the copy in the cache that it is read from."""
         self._lease = lease
-        self.path, status = path, path.stat()
-        self.size, self.stamp = status.st_size, f"{path.absolute()} {status.st_size} {status.st_mtime_ns}"
+        self.path = Path(path)
+        status = self.path.stat()
+        self.size = status.st_size
+        self.stamp = f"{self.path.absolute()} {status.st_size} {status.st_mtime_ns}"
 
     def name(self, row: int) -> str:
         return f"{self.path}[{row}]"

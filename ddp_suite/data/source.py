@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from ddp_suite.data.images import ArrayImages, FileImages, Images
+from ddp_suite.data.images import ArrayImages, Images
 from ddp_suite.data.packed import PackedImages
 from ddp_suite.data.preprocessing import Preprocessing
 from ddp_suite.data.torch_images import TorchImages
@@ -78,7 +78,10 @@ class Source:
         splits = self.splits().values()
         size = sum(images.pixels.numel() for images in splits if isinstance(images, ArrayImages))
         kinds = {type(self), *map(type, splits)}
-        return size <= _MOST_BYTES_SENT and kinds <= {Source, ArrayImages, FileImages, PackedImages}
+        for images in splits:
+            kinds.update(map(type, images.containers if isinstance(images, PackedImages) else ()))
+        are_ours = all(kind.__module__.startswith("ddp_suite.") for kind in kinds)
+        return size <= _MOST_BYTES_SENT and are_ours and TorchImages not in kinds
 
     def with_splits(self, splits: dict[str, Images], groups: NDArray[Any] | None = None) -> "Source":
         return replace(

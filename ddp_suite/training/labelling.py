@@ -11,7 +11,7 @@ from ddp_suite.data import FileImages, Preprocessing, Source
 from ddp_suite.data.cache import find_broken
 from ddp_suite.data.labels import as_text
 from ddp_suite.data.prepared import PreparedData
-from ddp_suite.data.sources.listing import DiskFolder
+from ddp_suite.data.readers.listing import DiskFolder
 from ddp_suite.errors import UserError
 from ddp_suite.runs.logs import log
 from ddp_suite.tasks import Task

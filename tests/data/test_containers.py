@@ -219,7 +219,7 @@ def test_with_the_cache_off_a_compressed_shard_is_refused_with_what_to_do(tmp_pa
 
 @pytest.mark.parametrize("mode", ["auto", False])
 def test_large_row_groups_go_through_the_cache_or_are_called_slow(tmp_path, monkeypatch, mode):
-    monkeypatch.setitem(data.parquet.__globals__, "_LARGEST_GROUP", 100)
+    monkeypatch.setattr("ddp_suite.data.readers.parquet._LARGEST_GROUP", 100)
     source = data.parquet(write_parquet(tmp_path / "set"), cache=Cache(mode=mode))
     assert_holds(source)
     assert len(list(tmp_path.rglob("*.copy"))) == (4 if mode else 0)

@@ -249,8 +249,12 @@ def test_columns_by_known_names_or_by_key(tmp_path, table, columns):
             (f'file,label\\1.png,cat\\2.png,"{m}"', {}, "task=multilabel")
             for m in ("cat|outdoor", "['a', 'b']")
         ),
-        ("file,cat,dog\\1.png,1,1\\2.png,0,1", {}, "line 2 has a 1 in cat, dog.*task=multilabel"),
-        ("file,cat,dog\\1.png,1,0\\2.png,0,0", {}, "line 3 has a 1 in none"),
+        (
+            "file,cat,dog\\1.png,1,1\\2.png,0,1",
+            {},
+            "line 2 has the labels cat, dog.*task=multilabel.*columns.label",
+        ),
+        ("file,cat,dog\\1.png,1,0\\2.png,0,0", {}, "line 3 has no label.*task=multilabel"),
     ],
 )
 def test_what_a_table_leaves_unclear_is_refused(tmp_path, table, columns, cause):
@@ -275,6 +279,33 @@ def test_another_code_page_is_named_or_warned_of(tmp_path, caplog, encoding, nam
     assert "is not UTF-8" in caplog.text and "dataset.encoding" in caplog.text
     with pytest.raises(UserError, match="not text in utf-8"):
         data.folder(tmp_path, encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "named"),
+    [("utf-16-be", None), ("utf-16-be", "utf-16"), ("utf-16-le", "utf-16"), ("utf-8", "utf-8")],
+)
+def test_a_byte_order_mark_is_followed_whether_or_not_the_encoding_is_named(tmp_path, saved_as, named):
+    text = '\ufeff"file","label"\n1.png,café\n2.png,thé'
+    write(tmp_path, "in", {"labels.csv": text.encode(saved_as)})
+    assert data.folder(tmp_path, encoding=named).classes == ["café", "thé"]
+
+
+def test_labels_that_have_lost_letters_do_not_become_one_class(tmp_path):
+    write(tmp_path, "in", {"labels.csv": "file,label\\1.png,\ufffd\\2.png,\ufffd"})
+    with pytest.raises(UserError, match=r"line 2 has lost a letter.*dataset\.encoding"):
+        data.folder(tmp_path)
+
+
+@pytest.mark.parametrize("multilabel", [False, True])
+def test_a_test_table_with_no_labels_is_left_out(tmp_path, multilabel):
+    tables = {"train.csv": f"file,label\\{ROWS}", "test.csv": "file,label\\3.png,"}
+    source = data.folder(write(tmp_path, "{1,2,3}.png", tables), list(tables), multilabel=multilabel)
+    assert list(source.splits()) == ["train"] and "test.csv (column label)" in source.account.unused
+
+
+def test_a_class_folders_name_is_one_label_whatever_it_holds(tmp_path):
+    assert data.folder(write(tmp_path, "{a|b,c~d}"), multilabel=True).classes == ["a|b", "c d"]
 
 
 def test_links_file_no_image_under_another_class(tmp_path):

@@ -7,7 +7,7 @@ import torch
 from ddp_suite.checking import checked_value, settings
 from ddp_suite.data import Preprocessing, Source
 from ddp_suite.data.builder import DataBuilder, DatasetSettings
-from ddp_suite.data.sources.classes import listed_classes
+from ddp_suite.data.readers.classes import listed_classes
 from ddp_suite.errors import UserError, some
 from ddp_suite.jobs.building.from_config import ModelBuilder
 from ddp_suite.models.imagenet_classes import class_namings

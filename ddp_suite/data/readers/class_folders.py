@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from ddp_suite.data.sources.listing import Folder, name_of
-from ddp_suite.data.sources.naming import (
+from ddp_suite.data.readers.listing import Folder, name_of
+from ddp_suite.data.readers.naming import (
     SPLITS,
     USUAL_SPLITS,
     class_name,
@@ -159,7 +159,7 @@ def doubt_about(folders: Collection[Folder]) -> str | None:
 
 
 @dataclass(frozen=True)
-class Filed:
+class FiledFolder:
     """A folder's own images, with the class and the split that the folders above give them."""
 
     folder: Folder
@@ -169,10 +169,10 @@ class Filed:
 
 def file_under(
     folder: Folder, depth: int, label: str | None = None, split: str | None = None
-) -> Iterator[Filed]:
+) -> Iterator[FiledFolder]:
     """The class is named `depth` levels down, where `folder` is level 1 and packaging is not counted."""
     label = class_name(folder.name) if depth == 1 else label
-    yield Filed(folder, label, split)
+    yield FiledFolder(folder, label, split)
     own_words = set(words(label or ""))
     marks = {
         inner: split_named(

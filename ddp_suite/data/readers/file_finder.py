@@ -3,8 +3,8 @@
 from collections import defaultdict
 from pathlib import PurePosixPath
 
-from ddp_suite.data.sources.listing import Folder, name_of
-from ddp_suite.data.sources.naming import class_name, names_masks, split_in, strictest
+from ddp_suite.data.readers.listing import Folder, name_of
+from ddp_suite.data.readers.naming import class_name, names_masks, split_in, strictest
 
 
 class FileFinder:

@@ -14,8 +14,8 @@ import numpy as np
 from ddp_suite.data.bands import Pixels
 from ddp_suite.data.images import ArrayImages
 from ddp_suite.data.preprocessing import Preprocessing
+from ddp_suite.data.readers.download import download
 from ddp_suite.data.source import Source
-from ddp_suite.data.sources.download import download
 from ddp_suite.errors import UserError
 
 _IMAGE_BYTES = 3 * 32 * 32

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ddp_suite.data.sources.columns import Columns
-from ddp_suite.data.sources.finding import FileFinder
-from ddp_suite.data.sources.label_table import TABLE_SUFFIXES, Table, read_label_table
-from ddp_suite.data.sources.layout import Layout
-from ddp_suite.data.sources.listing import Folder, name_of
-from ddp_suite.data.sources.naming import SPLITS, split_in, words
+from ddp_suite.data.readers.columns import Columns
+from ddp_suite.data.readers.file_finder import FileFinder
+from ddp_suite.data.readers.label_table import TABLE_SUFFIXES, LabelTable, read_label_table
+from ddp_suite.data.readers.layout import Layout
+from ddp_suite.data.readers.listing import Folder, name_of
+from ddp_suite.data.readers.naming import SPLITS, split_in, words
+from ddp_suite.data.readers.settle import split_of
 from ddp_suite.errors import UserError, counted, some
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,8 @@ _UNREADABLE = (
     ".fits",
 )
 _MOST_TABLES = 12
+_MOST_FILES_BESIDE = 100  # A folder with more has a file for each image, not a few tables.
+_MOST_FOLDERS_LOOKED_INTO = 9
 _OTHER_READERS = {
     "dataset=parquet": (".parquet",),
     "dataset=webdataset": (".tar", ".cls"),
@@ -41,27 +44,31 @@ _OTHER_READERS = {
 
 
 @dataclass(frozen=True)
-class _Spare:
+class _UnusedTable:
     """A table that was not asked for, and that lists images of the data."""
 
     path: str
     name: str
     """As dataset.labels would have it."""
-    table: Table
+    table: LabelTable
 
 
-class Leftovers:
+class UnusedFiles:
     def __init__(self, layout: Layout) -> None:
-        self._layout, self._spares, self._files = layout, list[_Spare](), list[str]()
+        self._layout, self._spares, self._files = layout, list[_UnusedTable](), list[str]()
         for folder in layout.packaging:
-            beside = [inner for inner in folder.folders if not inner.holds_images and len(inner.files) < 100]
+            beside = [
+                inner
+                for inner in folder.folders
+                if not inner.holds_images and len(inner.files) < _MOST_FILES_BESIDE
+            ]
             files = [path for place in (folder, *beside) for path in place.files if path not in layout.tables]
             self._files += filter(_may_hold_labels, files)
             self._spares += _spare_tables(layout, folder, files)
 
     def unused(self) -> list[str]:
         layout = self._layout
-        used = {path for labels in layout.labels.values() for path in labels}
+        used = {str(sample.image) for sample in layout.samples}
         tables = dict.fromkeys([*(spare.path for spare in self._spares), *self._files])
         return [*self._unreadable(), *map(layout.relative, tables), *self._unused_images(layout.root, used)]
 
@@ -111,7 +118,10 @@ class Leftovers:
         if tables := [name for name in tables if name.lower().endswith(TABLE_SUFFIXES)]:
             return f" If {some(tables)} holds the labels, add {shlex.quote(f'dataset.labels={tables[0]}')}."
         names = [
-            name for f in self._layout.packaging for inner in (f, *f.folders[:9]) for name in inner.files
+            name
+            for f in self._layout.packaging
+            for inner in (f, *f.folders[:_MOST_FOLDERS_LOOKED_INTO])
+            for name in inner.files
         ]
         for override, suffixes in _OTHER_READERS.items():
             if found := next((name for name in names if name.lower().endswith(suffixes)), None):
@@ -120,11 +130,16 @@ class Leftovers:
 
     def check(self) -> None:
         """Refuses to train on what a spare table holds out, and warns if it has other labels or splits."""
-        layout, train = self._layout, self._layout.labels["train"]
+        if not self._spares:
+            return
+        layout = self._layout
+        splits = set(map(split_of, layout.samples))
+        train = {sample.image: sample.labels for sample in layout.samples if split_of(sample) == "train"}
         for spare in self._spares:
-            own, rows = split_in(name_of(spare.path)), spare.table.rows
-            held_out = [r for r in rows if r.path in train and (r.split or own or "train") != "train"]
-            pairs = {(train[row.path], row.label) for row in rows if row.path in train}
+            own = split_in(name_of(spare.path))
+            rows = [sample for sample in spare.table.samples if sample.image in train]
+            held_out = [row for row in rows if (row.split or own) in ("val", "test")]
+            pairs = {(train[row.image], row.labels) for row in rows}
             is_alike = len(pairs) == len({ours for ours, _ in pairs}) == len({theirs for _, theirs in pairs})
             with_others = self._override(
                 [s for s in self._spares if _are_siblings(s, spare)], *layout.tables.values()
@@ -132,7 +147,7 @@ class Leftovers:
             if held_out and not layout.tables:
                 raise UserError(
                     f"{spare.path} holds out {counted(len(held_out), 'image')} of the class folders, such as "
-                    f"{name_of(held_out[0].path)}. To follow it, add {with_others}. "
+                    f"{held_out[0].image_name}. To follow it, add {with_others}. "
                     "To train on them all the same, add dataset.labels=null."
                 )
             if held_out:
@@ -143,11 +158,11 @@ class Leftovers:
                     spare.path,
                     with_others,
                 )
-            elif spare.table.has_labels and layout.tables and own and own not in layout.labels:
+            elif spare.table.has_labels and layout.tables and own and own not in splits:
                 log.warning("%s is not read. To use it as %s, set %s.", spare.path, own, with_others)
 
     @staticmethod
-    def _override(spares: list[_Spare], *read: str) -> str:
+    def _override(spares: list[_UnusedTable], *read: str) -> str:
         """One table, or one for each split."""
         by_split = {split_in(name_of(name)): name for name in reversed([*read, *(s.name for s in spares)])}
         names = [by_split[split] for split in ("train", "val", "test") if split in by_split]
@@ -165,14 +180,14 @@ def _quoted(name: str) -> str:
     return name if name.isascii() and not set(name) & set(" ,()[]{}=") else f'"{name}"'
 
 
-def _are_siblings(one: _Spare, other: _Spare) -> bool:
+def _are_siblings(one: _UnusedTable, other: _UnusedTable) -> bool:
     """Such as train.txt and test.txt."""
     is_per_split = all(split_in(name_of(spare.path)) for spare in (one, other))
     is_alike = one.table.has_labels == other.table.has_labels and one.path[-4:] == other.path[-4:]
     return one is other or (is_per_split and is_alike)
 
 
-def _spare_tables(layout: Layout, folder: Folder, files: list[str]) -> Iterator[_Spare]:
+def _spare_tables(layout: Layout, folder: Folder, files: list[str]) -> Iterator[_UnusedTable]:
     tables = [
         p for p in files if p.lower().endswith(TABLE_SUFFIXES) and "submission" not in words(name_of(p))
     ]
@@ -182,8 +197,8 @@ def _spare_tables(layout: Layout, folder: Folder, files: list[str]) -> Iterator[
     with suppress(UserError):  # A folder that cannot be listed.
         finder = FileFinder(folder)
         for path in tables[:_MOST_TABLES]:
-            for columns in dict.fromkeys([layout.columns, Columns(), Columns(multilabel=True)]):
+            for columns in dict.fromkeys([layout.columns, Columns()]):
                 with suppress(UserError):  # Then it is about something else.
-                    table = read_label_table(path, finder, columns, layout.encoding, needs_labels=False)
-                    yield _Spare(path, path.removeprefix(folder.path + "/"), table)
+                    table = read_label_table(path, finder, columns, layout.encoding, is_named=False)
+                    yield _UnusedTable(path, path.removeprefix(folder.path + "/"), table)
                     break

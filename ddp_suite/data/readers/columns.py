@@ -7,8 +7,8 @@ from itertools import compress
 from typing import Any, Literal
 
 from ddp_suite.checking import settings
-from ddp_suite.data.sources.classes import as_set, may_be_missing
-from ddp_suite.data.sources.naming import class_name, split_in, split_named, strictest, words
+from ddp_suite.data.readers.naming import class_name, split_in, split_named, strictest, words
+from ddp_suite.data.readers.text import Cell, may_be_missing
 from ddp_suite.errors import some
 
 _KNOWN = {  # The first that a table has is taken.
@@ -41,11 +41,12 @@ class Columns:
     split: Literal[False] | str | None = None
     """False if no column marks a split, whatever it looks like."""
     group: str | None = None
-    multilabel: bool = False
+    prefers_binary: bool = False
+    """Whether a column named `target` or the like, among others of 0 and 1, is just one of the classes."""
 
     @classmethod
-    def of(cls, given: Mapping[str, Any] | None, multilabel: bool) -> "Columns":
-        return settings(cls, "dataset.columns", given or {}, multilabel=multilabel)
+    def of(cls, given: Mapping[str, Any] | None, prefers_binary: bool = False) -> "Columns":
+        return settings(cls, "dataset.columns", given or {}, prefers_binary=prefers_binary)
 
     def find(self, role: Role, header: Sequence[str]) -> str | None:
         """Letter case, spaces and punctuation do not count."""
@@ -65,8 +66,8 @@ class Columns:
 
     def from_binary(
         self, others: Mapping[str, Sequence[str]], rows: Sequence[str]
-    ) -> tuple[list[str], list[str]]:
-        """Labels from columns of 0 and 1, one for each class: those columns, and each row's label."""
+    ) -> tuple[list[str], list[Cell]]:
+        """Labels from columns of 0 and 1, one for each class: those columns, and each row's labels."""
         if isinstance(self.label, tuple):
             names = [Columns(label=name).find("label", list(others)) or "" for name in self.label]
             if "" in names:
@@ -82,17 +83,8 @@ class Columns:
             if len(names) < 2 or self.label:
                 return [], []
         values = [_binary(name, others[name], rows) for name in names]
-        chosen = [[class_name(name) for name in compress(names, row)] for row in zip(*values, strict=True)]
-        if self.multilabel:
-            return names, list(map(as_set, chosen))
-        for row, own in zip(rows, chosen, strict=True):
-            if len(own) != 1:
-                raise ValueError(
-                    f"its columns {some(names)} hold 0 and 1, and {row} has a 1 in {some(own) or 'none'}. "
-                    "Several labels to an image need task=multilabel. "
-                    "For one of the columns, add dataset.columns.label=NAME"
-                )
-        return names, [own[0] for own in chosen]
+        classes = list(map(class_name, names))
+        return names, [tuple(compress(classes, row)) for row in zip(*values, strict=True)]
 
     def groups(self, others: Mapping[str, Sequence[str]], rows: Sequence[str]) -> Sequence[str] | None:
         if not self.group:

@@ -11,12 +11,11 @@ import numpy as np
 
 from ddp_suite.data.cache import Cache
 from ddp_suite.data.packed import Container, read_span
-from ddp_suite.data.source import Source
-from ddp_suite.data.sources.archives import indexing
-from ddp_suite.data.sources.classes import Wanted
-from ddp_suite.data.sources.columns import Columns
-from ddp_suite.data.sources.shards import Shard, distinct, find_shards, named, source_of_shards
-from ddp_suite.data.sources.table_cells import as_cell
+from ddp_suite.data.readers.archives import indexing
+from ddp_suite.data.readers.columns import Columns
+from ddp_suite.data.readers.samples import ClassOrder, SampleTable
+from ddp_suite.data.readers.shards import Shard, distinct, find_shards, named, table_of_shards
+from ddp_suite.data.readers.text import as_cell, as_text_columns
 from ddp_suite.errors import UserError, import_extra
 
 _LARGEST_GROUP = 2**22  # Reading one image costs its whole row group.
@@ -24,20 +23,14 @@ _MOST_BYTES_KEPT = 2**27
 _PLAIN_TYPES = re.compile("(large_)?string|dictionary|u?int|bool|float|double")
 
 
-def parquet(
-    root: str | Path,
-    *,
-    columns: dict[str, Any] | None = None,
-    classes: Wanted = None,
-    multilabel: bool = False,
-    cache: Cache | None = None,
-) -> Source:
-    files, wanted, shards = find_shards(Path(root), (".parquet", ".pq")), Columns.of(columns, multilabel), []
+def read_parquet(root: Path, columns: Columns, classes: ClassOrder, cache: Cache) -> SampleTable:
+    files = find_shards(root, (".parquet", ".pq"))
+    shards = []
     for path, split in files.splits.items():
         with indexing(path), _open(path) as file:
-            images = _Column(path, file, _image_column(file.schema_arrow, wanted), cache or Cache())
-            shards.append(_shard(images, file, files.name(path), split, wanted))
-    return source_of_shards(files, shards, classes, multilabel)
+            images = _Column(path, file, _image_column(file.schema_arrow, columns), cache)
+            shards.append(_shard(images, file, files.name(path), split, columns))
+    return table_of_shards(files, shards, classes)
 
 
 def _shard(images: Container, file: Any, name: str, split: str | None, columns: Columns) -> Shard:
@@ -52,11 +45,12 @@ def _shard(images: Container, file: Any, name: str, split: str | None, columns: 
         column: named(list(map(as_cell, table[column].to_pylist())), listed.get(column, ()))
         for column in table.column_names
     }
-    used, labels = ([label], cells[label]) if label else columns.from_binary(cells, rows)
+    texts = as_text_columns(cells)
+    used, labels = ([label], cells[label]) if label else columns.from_binary(texts, rows)
     if not used and split in (None, "train"):
         raise columns.lack("label", header)
-    _, marks = columns.marks({column: own for column, own in cells.items() if column not in used}, rows)
-    groups = columns.groups(cells, rows)
+    _, marks = columns.marks({column: own for column, own in texts.items() if column not in used}, rows)
+    groups = columns.groups(texts, rows)
     return Shard(images, name, split, labels or [""] * len(rows), marks, listed.get(label or "", ()), groups)
 
 

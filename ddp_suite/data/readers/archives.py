@@ -10,7 +10,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,8 +22,7 @@ from ddp_suite.data.images import name_and_size
 from ddp_suite.data.labels import Labels
 from ddp_suite.data.packed import MOST_IMAGE_BYTES, Container, PackedImages, read_span
 from ddp_suite.data.pruning import Lease
-from ddp_suite.data.sources.listing import DEEPEST, Folder, is_visible
-from ddp_suite.data.sources.text import to_text
+from ddp_suite.data.readers.listing import DEEPEST, Folder, is_visible
 from ddp_suite.errors import UserError
 
 _UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
@@ -141,9 +140,11 @@ def _zip_spans(path: Path) -> list[Span]:
 
     def name(member: zipfile.ZipInfo) -> str:
         """macOS writes UTF-8 without saying so."""
-        is_sure = member.filename.isascii() or member.flag_bits & _UTF8_NAMES
-        text, guess = (member.filename, None) if is_sure else to_text(member.filename.encode("cp437"))
-        return (member.filename if guess else text).replace("\\", "/")
+        text = member.filename
+        if not member.flag_bits & _UTF8_NAMES:
+            with suppress(UnicodeError):
+                text = text.encode("cp437").decode()
+        return text.replace("\\", "/")
 
     return [(name(member), number, member.file_size) for number, member in members]
 

@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from ddp_suite.data.preprocessing import Preprocessing
-from ddp_suite.data.source import Account, Source
-from ddp_suite.data.sources.class_folders import split_folders
-from ddp_suite.data.sources.folder import source_of_files
-from ddp_suite.data.sources.listing import DiskFolder, Folder, data_folder
-from ddp_suite.data.sources.naming import class_name, split_in
+from ddp_suite.data.readers.class_folders import split_folders
+from ddp_suite.data.readers.listing import DiskFolder, Folder, data_folder
+from ddp_suite.data.readers.naming import class_name, split_in
+from ddp_suite.data.readers.samples import Origin, Sample, SampleTable
+from ddp_suite.data.readers.settle import settle
+from ddp_suite.data.source import Source
 from ddp_suite.errors import UserError, some
 
 _KAGGLE = ("imagenet-object-localization-challenge", "ILSVRC", "Data", "CLS-LOC")
@@ -53,15 +54,17 @@ def _load(root: Path, title: str) -> Source:
     present, order = set(train.values()), root / "wnids.txt"
     listed = order.read_text(encoding="utf-8-sig").split() if order.exists() else sorted(present)
     classes = [name for name in listed if name in present]
-    splits, origins = {"train": train}, {"train": some(part.name for part in places["train"])}
-    if "val" in places:
-        splits["test"] = {
-            p: c for part in places["val"] for p, c in _official_val(part, root, classes).items()
-        }
-        origins["test"] = some(part.name for part in places["val"])
-    return source_of_files(
-        top, splits, classes, Account(origins, [f"{part.name}/" for part in places.get("test", ())])
-    )
+    samples = _samples(train, places["train"], "train")
+    for part in places.get("val", ()):
+        samples += _samples(_official_val(part, root, classes), places["val"], "test")
+    unused = [f"{part.name}/" for part in places.get("test", ())]
+    return settle(SampleTable(samples, classes, root, unused=unused))
+
+
+def _samples(labels: dict[str, str], parts: list[Folder], split: str) -> list[Sample]:
+    origin = Origin(some(part.name for part in parts), parts[0].path, split)
+    cells = {label: (label,) for label in set(labels.values())}
+    return [Sample(path, cells[label], origin=origin) for path, label in labels.items()]
 
 
 def _class_folders(folder: Folder) -> dict[str, str]:

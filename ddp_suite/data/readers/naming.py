@@ -40,6 +40,10 @@ def class_name(text: str) -> str:
     return unicodedata.normalize("NFC", text)  # macOS spells accents differently in file names.
 
 
+def is_number(label: str) -> bool:
+    return bool(re.fullmatch(r"[+-]?[0-9]{1,18}", label))
+
+
 def words(name: str) -> list[str]:
     """Also of `TrainImages`, `testset` and `Xtrain`."""
     spaced = re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", " ", name).lower()

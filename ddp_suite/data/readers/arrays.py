@@ -13,14 +13,13 @@ import numpy as np
 
 from ddp_suite.checking import settings
 from ddp_suite.data.cache import Cache
-from ddp_suite.data.source import Source
-from ddp_suite.data.sources.archives import indexing
-from ddp_suite.data.sources.array_files import Array, ArrayRows, list_arrays
-from ddp_suite.data.sources.classes import Wanted, as_set
-from ddp_suite.data.sources.columns import Columns, Marks
-from ddp_suite.data.sources.naming import split_in, without_split, words
-from ddp_suite.data.sources.shards import Files, Shard, distinct, find_shards, named, source_of_shards
-from ddp_suite.data.sources.table_cells import as_cell
+from ddp_suite.data.readers.archives import indexing
+from ddp_suite.data.readers.array_files import Array, ArrayRows, list_arrays
+from ddp_suite.data.readers.columns import Columns, Marks
+from ddp_suite.data.readers.naming import split_in, without_split, words
+from ddp_suite.data.readers.samples import ClassOrder, SampleTable
+from ddp_suite.data.readers.shards import Files, Shard, distinct, find_shards, named, table_of_shards
+from ddp_suite.data.readers.text import Cell, as_text
 from ddp_suite.errors import UserError, some
 
 _SUFFIXES = (".npz", ".npy", ".h5", ".hdf5", ".hdf", ".he5")
@@ -46,19 +45,17 @@ class _Names:
     classes: str | None = None
 
 
-def arrays(
-    root: str | Path,
-    *,
-    names: dict[str, Any] | None = None,
-    columns: dict[str, Any] | None = None,
-    channel_axis: Literal["first", "last"] | None = None,
-    classes: Wanted = None,
-    multilabel: bool = False,
-    cache: Cache | None = None,
-) -> Source:
+def read_arrays(
+    root: Path,
+    names: dict[str, Any] | None,
+    columns: Columns,
+    channel_axis: Literal["first", "last"] | None,
+    classes: ClassOrder,
+    cache: Cache,
+) -> SampleTable:
     """A column is another array with a value for each image, such as its split or its group."""
-    files = find_shards(Path(root), _SUFFIXES, leaves_unmarked=False)
-    wanted, own_columns = settings(_Names, "dataset.names", names or {}), Columns.of(columns, multilabel)
+    files = find_shards(root, _SUFFIXES, leaves_unmarked=False)
+    wanted = settings(_Names, "dataset.names", names or {})
     found = [array for path in files.splits for array in list_arrays(path)]
     class_lists, own_classes = _class_names(found, wanted)
     shards, used, label_names = [], set(class_lists), set[tuple[str, ...]]()
@@ -66,24 +63,26 @@ def arrays(
         images = _pick("images", list(filter(_is_images, group)), wanted.images, group, files)
         beside = {array.name: array for array in group if _is_labels(images, array)}
         with indexing(images.path):
-            said, marks, groups = _columns(beside, own_columns, images.shape[0])
-            container = ArrayRows(images, channel_axis, cache or Cache())
+            said, marks, groups = _columns(beside, columns, images.shape[0])
+            container = ArrayRows(images, channel_axis, cache)
         fitting = [array for name, array in beside.items() if name not in said]
         if split in ("val", "test") and label_names:  # Its ids are no labels.
             fitting = [a for a in fitting if without_split(a.name) in label_names or _is_usual("labels", a)]
-        cells, listed, pair = [""] * images.shape[0], own_classes, [images]
+        cells: list[Cell] = [""] * images.shape[0]
+        listed = own_classes
+        pair = [images]
         if fitting or split in (None, "train"):
             pair.append(labels := _pick("labels", fitting, wanted.labels, group, files))
             label_names.add(without_split(labels.name))
             with indexing(labels.path):
-                cells = named(_cells(labels, multilabel), own_classes)
+                cells = named(_cells(labels), own_classes)
             if (width := math.prod(labels.shape[1:])) > 1:  # A column is a class, even if it has no image.
                 listed = own_classes or list(map(str, range(width)))
         name = " and ".join(_place(files, array) for array in pair)
         shards.append(Shard(container, name, split, cells, marks, listed, groups))
         used |= {*pair, *(beside[name] for name in said)}
     files.unused.extend(_place(files, array) for array in found if array not in used)
-    return source_of_shards(files, shards, classes, multilabel)
+    return table_of_shards(files, shards, classes)
 
 
 def _columns(
@@ -91,7 +90,7 @@ def _columns(
 ) -> tuple[list[str], Marks, Sequence[str] | None]:
     """The names of the arrays that give splits or groups, and what they give."""
     cells = {
-        name: list(map(as_cell, np.ravel(array.load()[()]).tolist()))
+        name: list(map(as_text, np.ravel(array.load()[()]).tolist()))
         for name, array in beside.items()
         if math.prod(array.shape) == count and not (array.is_pickled or _is_usual("labels", array))
     }
@@ -134,7 +133,7 @@ def _class_names(found: list[Array], wanted: _Names) -> tuple[list[Array], list[
     names = set()
     for array in lists:
         with indexing(array.path):
-            names.add(tuple(distinct(list(map(as_cell, np.ravel(array.load()[()]).tolist())))))
+            names.add(tuple(distinct(list(map(as_text, np.ravel(array.load()[()]).tolist())))))
     if len(names) > 1:
         raise UserError(f"{some(lists)} name the classes differently. Add dataset.names.classes=NAME.")
     return lists, list(names.pop() if names else ())
@@ -189,18 +188,12 @@ def _pick(role: str, fitting: list[Array], pattern: str | None, group: list[Arra
     return chosen[0]
 
 
-def _cells(labels: Array, multilabel: bool) -> list[str]:
+def _cells(labels: Array) -> list[Cell]:
     values = np.asarray(labels.load()[()]).reshape(labels.shape[0], -1)
     if values.shape[1] > 1:
         if not np.isin(values, (0, 1)).all():
             raise ValueError(f"{labels} is neither one label to an image nor one-hot")
-        if multilabel:
-            return [as_set(map(str, np.flatnonzero(row))) for row in values]
-        if (values.sum(axis=1) != 1).any():
-            raise ValueError(
-                f"{labels} gives some images several labels or none, which needs task=multilabel"
-            )
-        values = values.argmax(axis=1)
+        return [tuple(map(str, np.flatnonzero(row).tolist())) for row in values]
     if values.dtype.kind == "f" and (values[np.isfinite(values)] % 1).any():
         raise ValueError(f"{labels} holds fractions, which are no classes")
-    return list(map(as_cell, values.ravel().tolist()))
+    return list(map(as_text, values.ravel().tolist()))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ddp_suite.data.bands import MAX_PIXELS
 from ddp_suite.data.cache import Cache
 from ddp_suite.data.packed import Container
-from ddp_suite.data.sources.archives import indexing
+from ddp_suite.data.readers.archives import indexing
 from ddp_suite.errors import import_extra
 
 _LARGEST_IN_MEMORY = 2**25

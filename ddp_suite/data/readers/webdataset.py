@@ -9,57 +9,39 @@ from tqdm import tqdm
 
 from ddp_suite.data.cache import Cache
 from ddp_suite.data.packed import Container, read_span
-from ddp_suite.data.source import Source
-from ddp_suite.data.sources.archives import Span, Tar, indexing, plain_tar, tar_spans
-from ddp_suite.data.sources.classes import Wanted
-from ddp_suite.data.sources.columns import Columns
-from ddp_suite.data.sources.listing import IMAGE_SUFFIXES, is_visible
-from ddp_suite.data.sources.naming import split_named, strictest
-from ddp_suite.data.sources.shards import Shard, find_shards, named, source_of_shards
-from ddp_suite.data.sources.table_cells import as_cell
+from ddp_suite.data.readers.archives import Span, Tar, indexing, plain_tar, tar_spans
+from ddp_suite.data.readers.columns import Columns
+from ddp_suite.data.readers.listing import IMAGE_SUFFIXES, is_visible
+from ddp_suite.data.readers.naming import split_named, strictest
+from ddp_suite.data.readers.samples import ClassOrder, SampleTable
+from ddp_suite.data.readers.shards import Shard, find_shards, named, table_of_shards
+from ddp_suite.data.readers.text import Cell, as_cell, as_text_columns
 from ddp_suite.errors import some
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _LABELS = ("cls", "cls2", "class", "label")
 _LONGEST_FIELD = 2**20
-_Sample = dict[str, Span]
+_Files = dict[str, Span]
 """Its files, by what follows the first dot."""
 
 
-def webdataset(
-    root: str | Path,
-    *,
-    columns: dict[str, Any] | None = None,
-    classes: Wanted = None,
-    multilabel: bool = False,
-    cache: Cache | None = None,
-) -> Source:
+def read_webdataset(root: Path, columns: Columns, classes: ClassOrder, cache: Cache) -> SampleTable:
     """A column is a suffix, such as `jpg` or `cls`, or a key of the sample's JSON."""
-    files, wanted = find_shards(Path(root), _SUFFIXES), Columns.of(columns, multilabel)
-    cache, shards = cache or Cache(), []
+    files = find_shards(root, _SUFFIXES)
+    shards = []
     for path, split in tqdm(files.splits.items(), "Indexing", unit="shard", delay=3, mininterval=10):
         with indexing(path):
-            plain, stamp = plain_tar(path, cache), Container(path).stamp
+            plain = plain_tar(path, cache)
+            make_index = partial(_index, plain, columns, split in (None, "train"))
             index = cache.remembered(
-                f"{path.absolute()} {wanted}",
-                "samples",
-                stamp,
-                partial(_index, plain, wanted, split in (None, "train")),
+                f"{path.absolute()} {columns}", "samples", Container(path).stamp, make_index
             )
-            images = Tar(path, [sample[:3] for sample in index], plain, cache.lease)
-        labels, marks, groups = ([sample[place] for sample in index] for place in (3, 4, 5))
-        shards.append(
-            Shard(
-                images,
-                files.name(path),
-                split,
-                named(labels, ()),
-                marks,
-                (),
-                groups if wanted.group else None,
-            )
-        )
-    return source_of_shards(files, shards, classes, multilabel)
+            images = Tar(path, [entry[:3] for entry in index], plain, cache.lease)
+        labels = named([as_cell(entry[3]) for entry in index])
+        marks = [entry[4] for entry in index]
+        groups = [entry[5] for entry in index] if columns.group else None
+        shards.append(Shard(images, files.name(path), split, labels, marks, groups=groups))
+    return table_of_shards(files, shards, classes)
 
 
 def _index(plain: Path, columns: Columns, needs_labels: bool) -> list[Any]:
@@ -72,7 +54,9 @@ def _index(plain: Path, columns: Columns, needs_labels: bool) -> list[Any]:
     label = label or columns.find("label", header)
     if samples and needs_labels and not label and (columns.label or header):
         raise columns.lack("label", list(dict.fromkeys([*samples[0], *header])))
-    others = {name: [own.get(name, "") for own in fields] for name in header if name != label}
+    others = as_text_columns(
+        {name: [own.get(name, "") for own in fields] for name in header if name != label}
+    )
     names, labels = [name for name, _, _ in images], [own.get(label or "", "") for own in fields]
     _, marks = columns.marks(others, names)
     marks = [
@@ -82,13 +66,13 @@ def _index(plain: Path, columns: Columns, needs_labels: bool) -> list[Any]:
     return [[*image, *rest] for image, *rest in zip(images, labels, marks, groups, strict=True)]
 
 
-def _folder_mark(name: str, label: str) -> str | None:
+def _folder_mark(name: str, label: Cell) -> str | None:
     return strictest(split_named(folder) for folder in name.split("/")[:-1] if folder != label)
 
 
-def _samples(spans: list[Span]) -> list[_Sample]:
-    samples: list[_Sample] = []
-    latest: dict[str, _Sample] = {}
+def _samples(spans: list[Span]) -> list[_Files]:
+    samples: list[_Files] = []
+    latest: dict[str, _Files] = {}
     for span in spans:
         *folders, name = span[0].removeprefix("./").split("/")
         stem, _, suffix = name.partition(".")
@@ -104,7 +88,7 @@ def _samples(spans: list[Span]) -> list[_Sample]:
     ]
 
 
-def _image(sample: _Sample, columns: Columns) -> Span:
+def _image(sample: _Files, columns: Columns) -> Span:
     """`jpg` is taken beside `mask.png`, but not beside `png`."""
     images = [suffix for suffix in sample if f".{suffix}".endswith(IMAGE_SUFFIXES)]
     images = [suffix for suffix in images if "." not in suffix] or images
@@ -118,8 +102,8 @@ def _image(sample: _Sample, columns: Columns) -> Span:
     return sample[images[0]]
 
 
-def _fields(plain: Path, sample: _Sample, columns: Columns) -> dict[str, str]:
-    fields: dict[str, str] = {}
+def _fields(plain: Path, sample: _Files, columns: Columns) -> dict[str, Cell]:
+    fields: dict[str, Cell] = {}
     for suffix, (name, start, size) in sample.items():
         is_text = suffix in (*_LABELS, "split", columns.label, columns.split, columns.group)
         if (is_text or suffix == "json") and size <= _LONGEST_FIELD:

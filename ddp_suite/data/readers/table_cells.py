@@ -7,9 +7,9 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 
-from ddp_suite.data.sources.classes import as_set
-from ddp_suite.data.sources.columns import Columns, plain
-from ddp_suite.data.sources.naming import split_named
+from ddp_suite.data.readers.columns import Columns, plain
+from ddp_suite.data.readers.naming import split_named
+from ddp_suite.data.readers.text import Cell, as_cell
 from ddp_suite.errors import some
 
 _SEPARATORS = ",;\t| "
@@ -64,7 +64,7 @@ def _shortened(cell: str) -> str:
     return repr(cell[:60])
 
 
-def read_json_lines(text: str) -> tuple[list[str], Lines]:
+def read_json_lines(text: str) -> tuple[list[str], Iterator[tuple[int, list[Cell]]]]:
     """Hugging Face's metadata.jsonl: an object to a line."""
     records = []
     for number, line in enumerate(_raw_lines(text), 1):
@@ -75,16 +75,6 @@ def read_json_lines(text: str) -> tuple[list[str], Lines]:
                 raise ValueError(f"line {number} is not a JSON object") from None
     header = list(dict.fromkeys(key for _, record in records for key in record))
     return header, ((number, [record.get(key, "") for key in header]) for number, record in records)
-
-
-def as_cell(value: object) -> str:
-    """A value of a typed table, as a text table would have it."""
-    if isinstance(value, list):
-        return as_set(map(as_cell, value))
-    if value is None or value != value:  # NaN is pandas's empty cell.
-        return ""
-    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-    return sys.intern(text.removesuffix(".0") if isinstance(value, float) else text.strip())
 
 
 def _raw_lines(text: str) -> Iterator[str]:

@@ -1,0 +1,75 @@
+"""The public readers of the user's own data. Each lists its format's samples, and has them settled."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from ddp_suite.data.cache import Cache
+from ddp_suite.data.readers.arrays import read_arrays
+from ddp_suite.data.readers.columns import Columns
+from ddp_suite.data.readers.folder import read_folder
+from ddp_suite.data.readers.layout import USUAL_TABLE
+from ddp_suite.data.readers.parquet import read_parquet
+from ddp_suite.data.readers.samples import ClassOrder
+from ddp_suite.data.readers.settle import settle
+from ddp_suite.data.readers.webdataset import read_webdataset
+from ddp_suite.data.source import Source
+
+
+def folder(
+    root: str | Path,
+    labels: str | list[str] | None = USUAL_TABLE,
+    *,
+    columns: dict[str, Any] | None = None,
+    encoding: str | None = None,
+    classes: ClassOrder = None,
+    class_depth: PositiveInt | None = None,
+    multilabel: bool = False,
+    cache: Cache | None = None,
+) -> Source:
+    """`root` is a folder, or a zip or tar file."""
+    tables = [str(name) for name in (labels if isinstance(labels, list) else [labels]) if name is not None]
+    wanted = Columns.of(columns, prefers_binary=multilabel)
+    table = read_folder(Path(root), tables, wanted, encoding, classes, class_depth, cache or Cache())
+    return settle(table, multilabel)
+
+
+def webdataset(
+    root: str | Path,
+    *,
+    columns: dict[str, Any] | None = None,
+    classes: ClassOrder = None,
+    multilabel: bool = False,
+    cache: Cache | None = None,
+) -> Source:
+    return settle(read_webdataset(Path(root), Columns.of(columns), classes, cache or Cache()), multilabel)
+
+
+def parquet(
+    root: str | Path,
+    *,
+    columns: dict[str, Any] | None = None,
+    classes: ClassOrder = None,
+    multilabel: bool = False,
+    cache: Cache | None = None,
+) -> Source:
+    return settle(read_parquet(Path(root), Columns.of(columns), classes, cache or Cache()), multilabel)
+
+
+def arrays(
+    root: str | Path,
+    *,
+    names: dict[str, Any] | None = None,
+    columns: dict[str, Any] | None = None,
+    channel_axis: Literal["first", "last"] | None = None,
+    classes: ClassOrder = None,
+    multilabel: bool = False,
+    cache: Cache | None = None,
+) -> Source:
+    table = read_arrays(Path(root), names, Columns.of(columns), channel_axis, classes, cache or Cache())
+    return settle(table, multilabel)
+
+
+def torch_datasets(train: Any, val: Any = None, test: Any = None, classes: list[str] | None = None) -> Source:
+    return Source(classes, train, val, test)

@@ -1,0 +1,144 @@
+"""Reading a table of files and labels. What is unclear is refused with its line."""
+
+import csv
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ddp_suite.data.readers.columns import Columns
+from ddp_suite.data.readers.file_finder import FileFinder
+from ddp_suite.data.readers.listing import name_of
+from ddp_suite.data.readers.naming import class_name, split_in
+from ddp_suite.data.readers.samples import Origin, Sample
+from ddp_suite.data.readers.table_cells import read_cells, read_json_lines
+from ddp_suite.data.readers.text import Cell, as_text_columns, to_text
+from ddp_suite.errors import UserError, some
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
+_WORKBOOKS = (".xlsx", ".xls", ".ods")
+_MAX_BYTES = 2**30
+_MOST_LOST_FILES = 20
+"""Of a table that nobody named. With more, and more than it has found, it is about other images."""
+_Lines = Iterable[tuple[int, Sequence[Cell]]]
+
+
+@dataclass(frozen=True)
+class LabelTable:
+    samples: list[Sample]
+    columns: list[str]
+    """Those that gave the labels and the splits."""
+    has_labels: bool
+    """If not, each label is the name of the file's folder."""
+    encoding: str
+
+
+def read_label_table(
+    path: str, finder: FileFinder, columns: Columns, encoding: str | None, is_named: bool = True
+) -> LabelTable:
+    """One that nobody named still says which images it holds out, though it lacks labels or some files."""
+    try:
+        if path.lower().endswith(_WORKBOOKS):
+            raise ValueError("it is a workbook. Save its sheet as CSV")
+        text, encoding = to_text(finder.folder.read(path, _MAX_BYTES), encoding)
+        lines: _Lines
+        if path.lower().endswith(".jsonl"):
+            header, lines = read_json_lines(text)
+        else:
+            header, lines = read_cells(text, columns, finder.candidates)
+        file_column = _file_column(header, columns)
+        found = _find_files(lines, header.index(file_column), finder, split_in(name_of(path)), is_named)
+        numbers, images, rows = zip(*found, strict=True)
+        cells = dict(zip(header, zip(*rows, strict=True), strict=True))
+        del cells[file_column]
+        others = as_text_columns(cells)
+        row_names = [f"line {number}" for number in numbers]
+
+        label_columns, labels = _labels(cells, others, columns, row_names)
+        unread = {name: own for name, own in others.items() if name not in label_columns}
+        split_columns, splits = columns.marks(unread, row_names)
+        may_hold_labels = is_named and set(others) - {"", columns.group, *split_columns}
+        if not label_columns and (columns.label or may_hold_labels):
+            raise columns.lack("label", header)
+        labels = labels or [(class_name(image.split("/")[-2]),) for image in images]
+        groups = columns.groups(others, row_names) or [""] * len(rows)
+
+        origin = Origin(name_of(path), path)
+        samples = [
+            Sample(image, label, split, group, origin=origin, line=number)
+            for image, label, split, group, number in zip(
+                images, labels, splits, groups, numbers, strict=True
+            )
+        ]
+        _refuse_conflicts(samples)
+    except (ValueError, csv.Error, OSError) as error:
+        raise UserError(f"Cannot use {path}: {error}.") from error
+    return LabelTable(samples, [*label_columns, *split_columns], bool(label_columns), encoding)
+
+
+def _file_column(header: list[str], columns: Columns) -> str:
+    file = columns.find("file", header)
+    if file is None:
+        raise columns.lack("file", header)
+    for name in (file, columns.find("label", header)):
+        if name and header.count(name) > 1:
+            raise ValueError(f"it has two columns {name!r}")
+    return file
+
+
+def _find_files(
+    lines: _Lines, column: int, finder: FileFinder, split: str | None, is_named: bool
+) -> list[tuple[int, str, Sequence[Cell]]]:
+    """Each line's number, image and cells."""
+    found: list[tuple[int, str, Sequence[Cell]]] = []
+    for count, (number, cells) in enumerate(lines):
+        typed = str(cells[column])
+        paths = finder.candidates(typed, split)
+        if len(paths) == 1:
+            found.append((number, paths[0], cells))
+        elif paths:
+            raise ValueError(f"line {number} names {typed!r}, which could be any of {some(paths)}")
+        elif is_named or count - len(found) >= _MOST_LOST_FILES + len(found):
+            hint = "" if typed.isascii() else ". If its letters look wrong, set dataset.encoding"
+            problem = f"names {typed!r}, which is not an image in the data's folder{hint}"
+            raise ValueError(f"line {number} {problem if typed else 'has no file'}")
+    if not found:
+        raise ValueError("it has no rows")
+    return found
+
+
+def _labels(
+    cells: Mapping[str, Sequence[Cell]],
+    texts: Mapping[str, Sequence[str]],
+    columns: Columns,
+    lines: list[str],
+) -> tuple[list[str], list[Cell]]:
+    """The columns that hold labels, and each row's. Both are empty if there are none."""
+    column = columns.find("label", list(cells))
+    if column is None:
+        return columns.from_binary(texts, lines)
+    if columns.prefers_binary and not columns.label:
+        binary_columns, labels = columns.from_binary(texts, lines)
+        if column in binary_columns:
+            return binary_columns, labels
+    return [column], [
+        _tidied(cell, line) if isinstance(cell, str) else tuple(_tidied(item, line) for item in cell)
+        for cell, line in zip(cells[column], lines, strict=True)
+    ]
+
+
+def _tidied(label: str, line: str) -> str:
+    """Refuses characters that would make a class look like another."""
+    if re.search(r"[\x00-\x08\x0e-\x1f]", label):
+        raise ValueError(f"{line} has a control character in the label {label!r}")
+    if "\N{REPLACEMENT CHARACTER}" in label:
+        raise ValueError(f"{line} has lost a letter in the label {label!r}. Try setting dataset.encoding")
+    return class_name(" ".join(label.split()))
+
+
+def _refuse_conflicts(samples: list[Sample]) -> None:
+    """An image may have a row for each of its labels, but only one split and group."""
+    first: dict[object, Sample] = {}
+    for sample in samples:
+        earlier = first.setdefault(sample.image, sample)
+        if (earlier.split, earlier.group) != (sample.split, sample.group):
+            raise ValueError(f"lines {earlier.line} and {sample.line} disagree about {sample.image_name}")

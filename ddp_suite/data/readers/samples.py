@@ -1,0 +1,80 @@
+"""The table that a reader gives: a row for each image, with what the files say of it, and no more."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ddp_suite.data.packed import Container
+from ddp_suite.data.readers.listing import Folder, name_of
+from ddp_suite.data.readers.naming import class_name, split_named
+from ddp_suite.data.readers.text import Cell, as_cell, as_text
+from ddp_suite.errors import UserError
+
+Place = str | tuple[Container, int]
+"""A file's path, or a container and a row of it."""
+ClassOrder = list[str] | str | None
+"""dataset.classes: the names in order, a file with one to a line, or `numeric`."""
+
+
+class Origin(NamedTuple):
+    """The table, shard or folder that lists some samples."""
+
+    name: str
+    """As a run's first lines show it."""
+    path: str
+    split: str | None = None
+    """What its own name or place says."""
+
+
+_USERS_READER = Origin("its reader", "the samples")
+
+
+class Sample(NamedTuple):
+    image: Place
+    labels: Cell
+    """A list of class names, or text as someone typed it, which may hold several. "" is an empty cell."""
+    split: str | None = None
+    """What its row says."""
+    group: str | None = None
+    folder_split: str | None = None
+    """What the folders that it lies in say."""
+    origin: Origin = _USERS_READER
+    line: int = 0
+
+    @property
+    def image_name(self) -> str:
+        return name_of(self.image) if isinstance(self.image, str) else self.image[0].name(self.image[1])
+
+    def refusal(self, problem: str) -> UserError:
+        row = f"line {self.line}" if self.line else self.image_name
+        return UserError(f"Cannot use {self.origin.path}: {row} {problem}.")
+
+
+@dataclass
+class SampleTable:
+    """An image may have several rows. `settle` makes a `Source` of it."""
+
+    samples: Sequence[Sample]
+    classes: ClassOrder = None
+    root: Path = Path()
+    stored_classes: Sequence[str] = ()
+    """In the files' own order, if they list them."""
+    unused: list[str] = field(default_factory=list)
+    folder: Folder | None = None
+    """Where the paths lead, which may be into an archive."""
+
+    def __post_init__(self) -> None:
+        self.samples = [_typed(row) if row.origin is _USERS_READER else row for row in self.samples]
+
+
+def _typed(sample: Any) -> Sample:
+    """From values as a database or a data frame gives them."""
+    image = sample.image if isinstance(sample.image, tuple) else str(sample.image)
+    labels = as_cell(sample.labels)
+    labels = class_name(labels) if isinstance(labels, str) else tuple(map(class_name, labels))
+    split = as_text(sample.split)
+    typed = Sample(image, labels, split_named(split), as_text(sample.group) or None)
+    if split and not typed.split:
+        raise typed.refusal(f"has the split {split!r}: use train, val or test")
+    return typed

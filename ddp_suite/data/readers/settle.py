@@ -1,0 +1,144 @@
+"""From a table of samples to a `Source`. Each image's split is decided here, and nowhere else."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ddp_suite.data.images import FileImages, Images
+from ddp_suite.data.labels import Labels
+from ddp_suite.data.packed import PackedImages
+from ddp_suite.data.readers.classes import OneLabel, SeveralLabels, number_classes
+from ddp_suite.data.readers.naming import strictest
+from ddp_suite.data.readers.samples import Place, Sample, SampleTable
+from ddp_suite.data.readers.text import is_missing_mark
+from ddp_suite.data.source import Account, Source
+from ddp_suite.errors import UserError, counted, some
+
+log = logging.getLogger(__name__)
+_Splits = dict[str, list[Sample]]
+
+
+def split_of(sample: Sample) -> str:
+    """Its table's or its shard's if that is held out, or else its row's, or else its folders', or train."""
+    return _split(sample.origin.split, sample.split or sample.folder_split)
+
+
+@cache
+def _split(of_origin: str | None, own: str | None) -> str:
+    return strictest([of_origin, own]) or "train"
+
+
+def settle(table: SampleTable, multilabel: bool = False) -> Source:
+    splits = _by_split(table.samples)
+    left_out = _leave_out_unlabelled(splits)
+    not_for_training = _ensure_train(splits, table)
+    _refuse_images_on_both_sides(splits)
+    _warn_of_shared_groups(splits)
+    origins = {split: _origins(samples) for split, samples in splits.items()}
+
+    reading = (SeveralLabels if multilabel else OneLabel)(splits, table)
+    names = {split: reading.names_by_image(samples) for split, samples in splits.items()}
+    classes, numbers = number_classes(names, table)
+    places = {split: reading.in_order(own, numbers) for split, own in names.items()}
+    images = {
+        split: _images(table, own, reading.encode([names[split][place] for place in own], numbers, classes))
+        for split, own in places.items()
+    }
+    return Source(
+        classes,
+        images["train"],
+        images.get("val"),
+        images.get("test"),
+        account=Account(origins, table.unused + left_out, not_for_training),
+        groups=_groups(splits["train"], places["train"]),
+    )
+
+
+def _by_split(samples: Sequence[Sample]) -> _Splits:
+    splits: _Splits = defaultdict(list)
+    for sample in samples:
+        splits[split_of(sample)].append(sample)
+    overruled = Counter(
+        (sample.origin.path, sample.folder_split)
+        for sample in splits.get("train", ())
+        if sample.folder_split not in (None, "train")
+    )
+    for (path, split), count in overruled.items():
+        log.warning(
+            "%s puts %d images from %s folders in train, and they are trained on.", path, count, split
+        )
+    return dict(splits)
+
+
+def _origins(samples: Sequence[Sample]) -> str:
+    return some(dict.fromkeys(sample.origin.name for sample in samples), 3)
+
+
+def _leave_out_unlabelled(splits: _Splits) -> list[str]:
+    """Competitions publish their test images with empty labels, or with -1. Returns what was left out."""
+    cells = {split: {sample.labels for sample in samples} for split, samples in splits.items()}
+    left_out = []
+    for split in [split for split in splits if split != "train"]:
+        is_empty = all(cell == "" or is_missing_mark(cell) for cell in cells[split])
+        is_hidden = cells[split] == {"-1"} and "-1" not in cells.get("train", ())
+        if (is_empty or is_hidden) and len(splits) > 1:
+            left_out.append(_origins(splits.pop(split)))
+            log.warning("%s has no labels, so it is left out.", left_out[-1])
+    return left_out
+
+
+def _ensure_train(splits: _Splits, table: SampleTable) -> str:
+    """A lone val or test split stands in for train, to be scored. Returns why it may not train."""
+    if "train" in splits:
+        return ""
+    if len(splits) != 1:
+        raise UserError(f"{table.root} has no training images{', only val and test' if splits else ''}.")
+    only, samples = splits.popitem()
+    splits["train"] = samples
+    if not table.root.is_file():
+        return f"{table.root} has only {only} images. To train on a file of them, point dataset.root at it."
+    log.warning("%s is marked as %s. It is all that was given, so it is read as train.", table.root, only)
+    return ""
+
+
+def _refuse_images_on_both_sides(splits: _Splits) -> None:
+    for split in ("val", "test"):
+        held_out = {sample.image for sample in splits.get(split, ())}
+        if both := {sample.image: sample for sample in splits["train"] if sample.image in held_out}:
+            first = min(sample.image_name for sample in both.values())
+            raise UserError(
+                f"The tables put {counted(len(both), 'image')} in both train and {split}: {first}."
+            )
+
+
+def _warn_of_shared_groups(splits: _Splits) -> None:
+    groups = {
+        split: {sample.group for sample in samples if sample.group} for split, samples in splits.items()
+    }
+    for split in ("val", "test"):
+        if shared := sorted(groups["train"] & groups.get(split, set())):
+            log.warning("The data itself puts groups in both train and %s: %s.", split, some(shared))
+
+
+def _groups(samples: Sequence[Sample], places: Sequence[Place]) -> list[str] | None:
+    """An image with none is a group of its own."""
+    groups: Mapping[Place, str] = {sample.image: sample.group for sample in samples if sample.group}
+    return [groups.get(place) or _own_group(place) for place in places] if groups else None
+
+
+def _own_group(place: Place) -> str:
+    return place if isinstance(place, str) else place[0].name(place[1])
+
+
+def _images(table: SampleTable, places: Sequence[Any], labels: Labels) -> Images:
+    if table.folder:
+        return table.folder.as_images(places, labels)
+    if isinstance(places[0], str):
+        return FileImages(places, labels)
+    containers = list(dict.fromkeys(container for container, _ in places))
+    numbers = {container: number for number, container in enumerate(containers)}
+    return PackedImages(containers, np.array([(numbers[own], row) for own, row in places]), labels)
