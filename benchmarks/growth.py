@@ -22,6 +22,7 @@ from sides import python
 
 from ddp_suite.callbacks import Callback
 from ddp_suite.data import ArrayImages, Source
+from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.records import Record, Result
 from ddp_suite.training import Trainer
 
@@ -51,8 +52,9 @@ class SenderReads(Callback):
     def on_record(self, trainer: Trainer, record: Record) -> None:
         if record["kind"] != "epoch":
             return
+        padding = Record(kind="system", step=trainer.step, epoch=1, time=0, elapsed=0, metrics={})
         for _ in range(self.records):
-            trainer.recorder.add("system", 1, {"padding": None})
+            RunFolder(trainer.folder).append_record(padding)
         (sender,) = (p for p in psutil.Process().parent().children() if "follower" in " ".join(p.cmdline()))  # type: ignore[union-attr]
         time.sleep(30)
         before = sender.io_counters().read_chars

@@ -17,7 +17,7 @@ defaults:
   - callbacks/mlflow
   - task: classification
   - callbacks: null
-  - optional given: config  # What --config-name or resume names.
+  - optional given: config  # What --config-name names.
   - experiment: null
 
 seed: 0
@@ -102,7 +102,7 @@ scheduler:
 mlflow:
   enabled: true
   tracking_uri: null
-  experiment: ${oc.env:MLFLOW_EXPERIMENT_NAME,ddp-suite}
+  experiment: null
   experiment_id: null
   run_id: null
   run_name: null

@@ -45,13 +45,14 @@ def checked_arguments(
     parameters = inspect.signature(function).parameters.values()
     named = {parameter.name: parameter for parameter in parameters if parameter.kind not in _VARIADIC}
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    prefix = f"{where}." if where else ""
     for key in arguments:
         if key not in named and not takes_any:
             known = [name for name in (*named, *other_keys) if name not in offered]
-            raise UserError(f"There is no setting {where}.{key}. {suggest(str(key), known)}")
+            raise UserError(f"There is no setting {prefix}{key}. {suggest(str(key), known)}")
     hints = {key: hint for key, hint in _type_hints(function).items() if key not in unchecked}
     return {
-        key: checked_value(f"{where}.{key}", value, hints.get(key, Any)) for key, value in arguments.items()
+        key: checked_value(f"{prefix}{key}", value, hints.get(key, Any)) for key, value in arguments.items()
     }
 
 
@@ -61,6 +62,12 @@ def unbound_parameters(function: Callable[..., Any], positional: int, named: Col
     return [
         p.name for p in parameters if p.default is p.empty and p.kind not in _VARIADIC and p.name not in named
     ]
+
+
+def annotated_with(function: Callable[..., Any], kind: type) -> list[str]:
+    """The parameters whose annotation is that class, alone or in a union."""
+    hints = _type_hints(function).items()
+    return [name for name, hint in hints if name != "return" and kind in (hint, *typing.get_args(hint))]
 
 
 def _type_hints(function: Callable[..., Any]) -> dict[str, Any]:

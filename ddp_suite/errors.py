@@ -8,6 +8,8 @@ from contextlib import suppress
 from importlib import metadata
 from types import ModuleType
 
+_LOST_CONTACT = "Lost contact with another rank. It may have been killed, or its host may have failed."
+
 
 class JobError(Exception):
     """The job cannot go on, for a cause that the message names."""
@@ -19,6 +21,13 @@ class UserError(JobError):
     """The user's input is wrong. The message names the cause and the remedy."""
 
     exit_status = 2
+
+
+class LostContact(JobError):
+    """Another rank has gone. It may yet say why, which is then the error to show."""
+
+    def __init__(self, message: str = _LOST_CONTACT) -> None:
+        super().__init__(message)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

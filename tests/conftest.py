@@ -10,12 +10,11 @@ from hypothesis import settings
 import ddp_suite
 from ddp_suite import UserError
 from ddp_suite.backends import CpuGloo
-from ddp_suite.jobs.building.from_config import instantiate_parts
 from ddp_suite.jobs.config.composing import read_arguments
 from ddp_suite.jobs.config.errors import explaining_config_errors
 from ddp_suite.jobs.config.resolving import training_config
 from ddp_suite.jobs.process import Process
-from ddp_suite.jobs.ranks.train import TrainingWork
+from ddp_suite.jobs.ranks.runners import train_runner
 from ddp_suite.launch.importing import importing_for_good
 from ddp_suite.launch.placement import Placement
 from ddp_suite.runs.folder import RunFolder
@@ -86,10 +85,8 @@ def refusal(tmp_path, monkeypatch):
         with pytest.raises(UserError) as caught, explaining_config_errors(typed):
             overrides = read_arguments("train", list(typed)).overrides
             config, keys = training_config(overrides)
-            work = TrainingWork(
-                Job(config, RunFolder(tmp_path), "", typed=keys), Process(), instantiate_parts
-            )
-            work.build(work.backend.local_ranks(Placement()), None)
+            runner = train_runner(Job(config, RunFolder(tmp_path), "", typed=keys), Process())
+            runner.build(runner.backend.local_ranks(Placement()), None)
         return str(caught.value)
 
     return refusal

@@ -64,6 +64,10 @@ def on_two_sockets(kind, **settings):
     return pkgutil.resolve_name(kind)(**settings)
 
 
+def has_closed_two_epochs(trainer):
+    return (trainer.folder / "metrics.jsonl").read_text().count('"kind": "epoch"') > 1
+
+
 class SlowDisk(Callback):
     """Holds every checkpoint after the first until that step. Notes the order in which they then land."""
 
@@ -75,9 +79,9 @@ class SlowDisk(Callback):
 
         def held_replace(source, target):
             if Path(source).suffix == ".partial" and Path(target).suffix == ".pt":
-                while trainer.progress.epochs > 1 and trainer.step < self._until_step:
+                while has_closed_two_epochs(trainer) and trainer.step < self._until_step:
                     time.sleep(0.01)
-                if self._fails and trainer.progress.epochs > 1:
+                if self._fails and has_closed_two_epochs(trainer):
                     raise OSError(28, os.strerror(28))
                 with Path("landed.txt").open("a") as file:
                     file.write(f"{Path(target).stem} {torch.load(source)['step']}\n")

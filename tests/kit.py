@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import time
+import traceback
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from PIL import Image
 from torch import nn
 from torch.nn import functional
 
-from ddp_suite.callbacks import Callback, Checkpoints, Plots
+from ddp_suite.callbacks import Callback, Checkpoints, Monitoring, Plots, passive
 from ddp_suite.data import ArrayImages, CropFlip, Preprocessing, Source
 from ddp_suite.errors import UserError
 from ddp_suite.tasks import Classification, Task
@@ -345,3 +346,21 @@ class SaysMemory(Callback):
     def on_end(self, trainer, result):
         memory = psutil.Process().memory_info()
         print(f"Holding {(memory.rss - memory.shared) / 2**20} MiB", flush=True)
+
+
+class PicksTheFirst(Monitoring):
+    monitor = "val_loss"
+    picks_best = True
+
+    @passive
+    def on_record(self, trainer, record):
+        if record["kind"] == "epoch" and trainer.best_step is None:
+            trainer.save_weights("best", record)
+
+
+class NotesItsCallers(Callback):
+    def on_start(self, trainer):
+        frames = [frame for frame, _ in traceback.walk_stack(None)]
+        ours = [frame for frame in reversed(frames) if frame.f_globals["__name__"].startswith("ddp_suite.")]
+        places = [f"{frame.f_globals['__name__']}:{frame.f_code.co_name}" for frame in ours]
+        Path("callers.txt").write_text("\n".join(places))

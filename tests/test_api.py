@@ -203,7 +203,7 @@ def test_other_class_weights_or_transforms_are_no_resume(serial):
 )
 def test_misuse_is_named(tmp_path, monkeypatch, arguments, cause):
     monkeypatch.setattr(
-        "ddp_suite.jobs.ranks.agreeing.log_to_console", lambda _: None
+        "ddp_suite.jobs.ranks.agreement.log_to_console", lambda _: None
     )  # It would outlive this.
     with pytest.raises(ddp_suite.UserError, match=cause):
         ddp_suite.fit(
@@ -216,6 +216,7 @@ def test_defaults_are_the_configs(monkeypatch):
     monkeypatch.delenv("MLFLOW_EXPERIMENT_NAME", raising=False)
     config = OmegaConf.load(REPOSITORY / "conf/config.yaml")
     config.mlflow.system_metrics = bool(config.mlflow.system_metrics)  # Null is off, with no variable set.
+    config.mlflow.experiment = config.mlflow.experiment or "ddp-suite"
     kinds = {
         "trainer": TrainerSettings,
         "dataset": DatasetSettings,

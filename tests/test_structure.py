@@ -1,13 +1,14 @@
 """What keeps the package and its manual in order."""
 
 import ast
+import graphlib
 import importlib.metadata
 import re
 import sys
 
 import pytest
 import yaml
-from harness import REPOSITORY
+from harness import REPOSITORY, TINY
 from packaging.requirements import Requirement
 from packaging.version import Version
 
@@ -15,8 +16,10 @@ from ddp_suite.bench.settings import BenchSettings
 from ddp_suite.jobs.config.composing import read_arguments
 from ddp_suite.jobs.config.resolving import training_config
 from ddp_suite.runs.config import flatten
+from ddp_suite.training import Trainer
 from ddp_suite.verify.steps import VerifySettings
 
+SOURCES = sorted(REPOSITORY.glob("ddp_suite/**/*.py"))
 LAYERS = {}
 LAYERS["ddp_suite"] = [
     {"errors"},
@@ -59,9 +62,51 @@ def test_imports_point_one_way(package):
             assert levels[other] < levels[own], f"{file} imports {name}"
 
 
+def test_no_modules_import_one_another_in_a_circle():
+    """Not even for annotations, or inside a function."""
+    files = {".".join(file.relative_to(REPOSITORY).with_suffix("").parts): file for file in SOURCES}
+    graph = {file: set() for file in SOURCES}
+    for file, _, name in imports_under("ddp_suite"):
+        candidates = (name, name.rpartition(".")[0], name.rpartition(".")[0] + ".__init__")
+        graph[file].update([files[each] for each in candidates if each in files][:1])
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES)
+
+
+def test_a_line_assigns_one_value():
+    packed = [
+        f"{file}:{node.lineno}"
+        for file in SOURCES
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Assign)
+        if isinstance(node.targets[0], ast.Tuple) and isinstance(node.value, ast.Tuple)
+    ]
+    assert packed == []
+
+
+def test_our_callbacks_use_only_what_the_manual_offers_to_all():
+    table = read("docs/python.md").partition("| `trainer.` |")[2].partition("\n\n")[0]
+    offered = {
+        name for cell in re.findall(r"(?m)^\| (.*?) \|", table) for name in re.findall(r"`(\w+)", cell)
+    }
+    ours = "".join(file.read_text() for file in REPOSITORY.glob("ddp_suite/callbacks/*.py"))
+    assert set(re.findall(r"\btrainer\.(\w+)", ours)) <= offered
+    assert {name for name in vars(Trainer) if name[0] != "_"} - offered == {"fit", "end"}
+
+
+def test_the_manual_shows_every_function_between_the_command_and_the_loop(shell):
+    shell.train(*TINY, "trainer.max_steps=1", "+callbacks.notes._target_=kit.NotesItsCallers")
+    called = (shell.folder / "callers.txt").read_text().split()
+    rows = re.findall(r"(?m)^\| \d+ \| `(?:\w+\.)?(\w+)` \| `([\w/]+)\.py`", read("docs/architecture.md"))
+    shown = [f"ddp_suite.{file.replace('/', '.')}:{function}" for function, file in rows]
+    assert shown == called[: called.index("ddp_suite.training.trainer:fit") + 1]
+
+
 def test_only_the_top_sees_hydra():
     users = {own for _, own, name in imports_under("ddp_suite") if name.startswith(("hydra", "omegaconf"))}
     assert users == {"jobs"}
+    assert [
+        name for _, _, name in imports_under("ddp_suite") if re.match(r"(hydra|omegaconf).*\._", name)
+    ] == []
 
 
 def test_every_key_and_option_is_documented():

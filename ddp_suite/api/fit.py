@@ -20,31 +20,32 @@ from ddp_suite.backends import Backend, auto
 from ddp_suite.backends.runtime import Runtime
 from ddp_suite.callbacks import Callback, Checkpoints, Console, MLflow, Plots
 from ddp_suite.checking import check_fields, checked_value, settings
-from ddp_suite.data import Augment, Source
+from ddp_suite.data import Augment, Preprocessing, SampleTable, Source
 from ddp_suite.data.builder import DataBuilder, DatasetSettings, LoaderSettings
 from ddp_suite.data.images import StoredImages
-from ddp_suite.errors import JobError, UserError
+from ddp_suite.errors import UserError
 from ddp_suite.jobs.process import Process
-from ddp_suite.jobs.ranks.agreeing import settle
-from ddp_suite.jobs.ranks.life import run_rank
-from ddp_suite.jobs.ranks.train import TrainingWork
+from ddp_suite.jobs.ranks.agreement import agree_on
+from ddp_suite.jobs.ranks.rank import run_rank
+from ddp_suite.jobs.ranks.train import TrainRunner
 from ddp_suite.launch.placement import Placement
 from ddp_suite.launch.signals import StopRequest
 from ddp_suite.launch.watchdog import Sign
-from ddp_suite.reports.outcome import announce
-from ddp_suite.runs import resuming
+from ddp_suite.models.weights import own_preprocessing
+from ddp_suite.reports.announce import announce
 from ddp_suite.runs.config import Config
 from ddp_suite.runs.credentials import concealed
 from ddp_suite.runs.folder import RunFolder
-from ddp_suite.runs.job import Job
+from ddp_suite.runs.job import Job, Start
 from ddp_suite.runs.logs import JobLog
+from ddp_suite.runs.outcome import Outcome
 from ddp_suite.runs.records import Result
 from ddp_suite.tasks import Classification, Metric, Task
 from ddp_suite.tracking.background import finish_tracking
 from ddp_suite.tracking.destination import Destination, settle_section
-from ddp_suite.training import BinaryCrossEntropy, CrossEntropy, DdpSync, cosine
-from ddp_suite.training.assembly import Parts
+from ddp_suite.training import DdpSync, cosine
 from ddp_suite.training.checkpoint import Checkpoint, find_checkpoint, load_checkpoint
+from ddp_suite.training.components import Components, seed_initial_weights, set_up_task, trainer_settings
 from ddp_suite.training.optimizers import OptimizerFactory
 from ddp_suite.training.schedules import Curve, ScheduleSettings
 from ddp_suite.training.settings import TrainerSettings
@@ -56,7 +57,7 @@ _Section = Mapping[str, Any] | None
 
 def fit(
     model: nn.Module,
-    data: Source | Dataset[Any],
+    data: Source | SampleTable | Dataset[Any],
     folder: str | Path,
     *,
     optimizer: Callable[..., Optimizer] = _SGD,
@@ -81,15 +82,19 @@ def fit(
 
     Under a launcher every rank calls this. Without one, the run is serial. docs/python.md has the arguments.
     """
-    started, process, run = time.time(), Process(is_ours=False), RunFolder(Path(folder).absolute())
+    started = time.time()
+    process = Process(is_ours=False)
+    run = RunFolder(Path(folder).absolute())
     backend = copy.copy(backend) if backend else auto()  # The sync and the model's trial change it.
-    sync, augment = sync or DdpSync(), augment or Augment()
+    sync = sync or DdpSync()
+    augment = augment or Augment()
     task = Classification() if task is None else task
-    if loss is None:
-        loss = BinaryCrossEntropy() if task.is_multilabel else CrossEntropy()
-    scheduler, rules = scheduler or cosine(), [dict(rule) for rule in groups]
+    loss = task.default_loss() if loss is None else loss
+    scheduler = scheduler or cosine()
+    rules = [dict(rule) for rule in groups]
     # As on the command line, a cosine begins with a warm-up.
     schedule = ({"warmup_epochs": "auto"} if isinstance(scheduler, cosine) else {}) | dict(schedule or {})
+    named_metrics = {name: m if isinstance(m, Metric) else Metric(m) for name, m in (metrics or {}).items()}
     for part in (backend, sync, augment, *callbacks):
         check_fields(type(part).__name__, part)
     _refuse_misuse(model, optimizer, dataset or {}, backend, process.placement)
@@ -100,57 +105,68 @@ def fit(
         "loader": settings(LoaderSettings, "loader", loader or {}),
         "mlflow": settings(Destination, "mlflow", _without_secrets(settle_section(mlflow or {}, Path.cwd()))),
     }
-    parts = Parts(
-        backend=lambda: backend,
-        sync=sync,
-        augment=augment,
-        data=DataBuilder(
-            lambda _: data,
-            _cache_name(data, run),
-            sections["dataset"],
-            sections["loader"],
-            started,
-            task.is_multilabel,
-        ),
-        model=lambda *_: copy.deepcopy(model),  # Devices, layouts and IPEX all change a model in place.
-        is_pretrained=True,
-        task=lambda **_: task,
-        loss=lambda **_: loss,
-        metrics={name: m if isinstance(m, Metric) else Metric(m) for name, m in (metrics or {}).items()},
-        optimizer=OptimizerFactory(optimizer, groups=rules),
-        schedule=settings(ScheduleSettings, "schedule", schedule, make=_schedule_maker(scheduler)),
-        callbacks=_by_name(
-            [
-                Checkpoints(f"val_{task.main_metric}"),
-                Console(),
-                Plots(),
-                MLflow(sections["mlflow"], process.sender),
-            ],
-            callbacks,
-        ),
+    factory = OptimizerFactory(optimizer, groups=rules)
+    schedule_settings = settings(ScheduleSettings, "schedule", schedule, make=_schedule_maker(scheduler))
+    usual = [
+        Checkpoints(f"val_{task.main_metric}"),
+        Console(),
+        Plots(),
+        MLflow(sections["mlflow"], process.sender),
+    ]
+    named_callbacks = _by_name(usual, callbacks)
+    data_builder = DataBuilder(
+        lambda _: data,
+        _cache_name(data, run),
+        sections["dataset"],
+        sections["loader"],
+        started,
+        task.is_multilabel,
     )
+
     objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "task": task, "loss": loss}
     config = config_of(objects | {"augment": augment, "sync": sync, "backend": backend}, sections)
     config |= {"schedule": plain(schedule), "seed": checked_value("seed", seed, int)}
     config["optimizer"] |= {"groups": plain(rules)} if rules else {}
-    config["task"]["metrics"] = {
-        name: describe(metric.function)["made_by"] for name, metric in parts.metrics.items()
-    }
+    config["task"]["metrics"] = {name: describe(m.function)["made_by"] for name, m in named_metrics.items()}
 
-    claim = resuming.continued_run if resume else resuming.new_run
+    def build(ranks: int, source: Source | None) -> Components:
+        source = source or data_builder.training_source(job.typed)
+        seed_initial_weights(config["seed"])
+        own = copy.deepcopy(model)  # Devices, layouts and IPEX all change a model in place.
+        known = (
+            Preprocessing(**job.earlier["preprocessing"]) if job.has_checkpoint else own_preprocessing(own)
+        )
+        prepared = data_builder.prepare(source, data_builder.preprocessing(source, known, job.has_checkpoint))
+        set_up_task(task, loss, named_metrics, prepared)
+        components = Components(
+            model=own,
+            data=prepared,
+            augment=augment,
+            task=task,
+            optimizer=factory,
+            schedule=schedule_settings,
+            sync=sync,
+            callbacks=named_callbacks,
+            settings=trainer_settings(job),
+            seed=config["seed"],
+        )
+        components.check(job, backend, ranks)
+        return components
+
+    start = Start.RESUME if resume else Start.NEW
     typed = frozenset(f"dataset.{key}" for key in dataset or ())
-    job = Job(_without_secrets(config), run, "ddp_suite.fit", claim, typed=typed, started=started)
+    job = Job(_without_secrets(config), run, "ddp_suite.fit", start, typed=typed, started=started)
     with closing(process), _keeping_torchs_settings():
-        job = settle(job, process)
-        work = _FitWork(job, process, lambda *_: parts)
-        run_rank(job, lambda *_: work, process)
-    if work.result["status"] == "interrupted":
-        raise SystemExit(128 + (work.result["signal"] or 0))
-    if work.result["status"] != "finished":
-        raise JobError(work.result["error"])
-    model.eval().load_state_dict(work.best["model"])
-    task.load_state_dict(work.best.get("task", task.state_dict()))
-    return work.result
+        job = agree_on(job, process)
+        runner = _FitRunner(job, process, backend, data_builder, build)
+        outcome = run_rank(job, lambda *_: runner, process)
+    if outcome.status == "interrupted":
+        raise SystemExit(outcome.exit_status)
+    if not outcome.is_finished:
+        raise outcome.as_error()
+    model.eval().load_state_dict(runner.best["model"])
+    task.load_state_dict(runner.best.get("task", task.state_dict()))
+    return runner.result
 
 
 def _without_secrets(config: Config) -> Config:
@@ -171,21 +187,22 @@ def _keeping_torchs_settings() -> Iterator[None]:
         torch.use_deterministic_algorithms(is_deterministic, warn_only=only_warns)
 
 
-class _FitWork(TrainingWork):
+class _FitRunner(TrainRunner):
     """Every rank also gets the result and the best weights, even of a run that had finished before."""
 
-    def run(self, runtime: Runtime, stop: StopRequest, job_log: JobLog) -> int:
+    def run(self, runtime: Runtime, stop: StopRequest, job_log: JobLog) -> Outcome:
         job, result, best = self._job, Result(), Checkpoint()
-        exit_status = 0 if job.is_done else super().run(runtime, stop, job_log)
+        outcome = Outcome() if job.is_done else super().run(runtime, stop, job_log)
         if runtime.world.is_leader:
             if job.is_done:
                 announce(job.folder, job.earlier, was_done=True)
             with runtime.watchdog.during("waiting for MLflow", Sign.NONE):
                 finish_tracking(self._process.sender, [job.folder], Destination(**job.config["mlflow"]))
             result = job.folder.read_result()
-            best = best if exit_status else load_checkpoint(find_checkpoint(job.folder.path))
+            if outcome.is_finished:
+                best = load_checkpoint(find_checkpoint(job.folder.path))
         self.result, self.best = runtime.world.broadcast((result, best))
-        return exit_status
+        return outcome
 
 
 def _refuse_misuse(

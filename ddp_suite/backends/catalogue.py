@@ -9,6 +9,7 @@ from ddp_suite.backends.backend import Backend
 from ddp_suite.backends.collectives import Collectives, MpiCollectives
 from ddp_suite.backends.devices import Cuda, Xpu
 from ddp_suite.backends.intel import CCL_BINDINGS, prepare_oneccl
+from ddp_suite.checking import checked_arguments
 from ddp_suite.errors import UserError, install_hint
 from ddp_suite.launch.local import find_mpiexec
 from ddp_suite.launch.placement import Placement, detect, has_mpi4py
@@ -101,6 +102,7 @@ BACKENDS = (CudaNccl, XpuCcl, CpuGloo, CpuMpi, CpuCcl)
 
 def auto(**settings: Any) -> Backend:
     """GPUs if they work, and else the CPU backend that needs nothing installed."""
+    settings = checked_arguments("backend", Backend, settings)
     passed_over = []
     for candidate in (CudaNccl, XpuCcl):
         problem = candidate.hardware.problem() or candidate().library_problem()

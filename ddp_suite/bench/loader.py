@@ -16,7 +16,7 @@ from ddp_suite.bench.settings import BenchSettings
 from ddp_suite.bench.steps import time_steps
 from ddp_suite.data.images import StoredImages
 from ddp_suite.data.order import MicroBatch
-from ddp_suite.runs.bench import Findings, Row
+from ddp_suite.runs.bench import BenchResult, Row
 from ddp_suite.training.components import Components
 
 OURS, THEIRS = "ddp-suite", "DataLoader"
@@ -25,7 +25,7 @@ _NOTABLE = 0.1
 """A smaller share of the step, or a smaller gain, is within the noise."""
 
 
-def measure(components: Components, runtime: Runtime, settings: BenchSettings) -> Findings:
+def measure(components: Components, runtime: Runtime, settings: BenchSettings) -> BenchResult:
     world, dataset = runtime.world, components.data
     # Mixing would cost the same after either loader.
     components.augment.mixup = components.augment.cutmix = 0
@@ -46,7 +46,7 @@ def measure(components: Components, runtime: Runtime, settings: BenchSettings) -
         verdict = (
             f"Ours reads its cache, which was built beforehand; DataLoader decodes the files.\n{verdict}"
         )
-    return Findings({"loader": rows}, verdict, {"model_images_per_second": model})
+    return BenchResult({"loader": rows}, verdict, {"model_images_per_second": model})
 
 
 def _worker_counts(cores: int) -> list[int]:

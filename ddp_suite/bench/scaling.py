@@ -6,7 +6,7 @@ from ddp_suite.backends.runtime import Runtime
 from ddp_suite.bench.settings import BenchSettings
 from ddp_suite.bench.steps import time_steps
 from ddp_suite.errors import counted
-from ddp_suite.runs.bench import Findings, Row
+from ddp_suite.runs.bench import BenchResult, Row
 from ddp_suite.training.components import Components
 
 
@@ -16,7 +16,7 @@ def rank_counts(ranks: int, per_host: int) -> list[int]:
     return sorted(count for count in wanted if ranks % count == 0)
 
 
-def measure(components: Components, runtime: Runtime, settings: BenchSettings) -> Findings:
+def measure(components: Components, runtime: Runtime, settings: BenchSettings) -> BenchResult:
     world, rows = runtime.world, list[Row]()
     per_rank = max(2, components.order(world.size).batch_size // world.size)
     weak = replace(components, settings=replace(components.settings, batch_size_per_rank=per_rank))
@@ -45,4 +45,4 @@ def measure(components: Components, runtime: Runtime, settings: BenchSettings) -
         f"sync takes {last['sync_ms'] / last['step_ms']:.0%} "
         f"and data {last['data_ms'] / last['step_ms']:.0%}."
     )
-    return Findings({"scaling": rows}, verdict)
+    return BenchResult({"scaling": rows}, verdict)

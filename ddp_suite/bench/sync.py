@@ -9,7 +9,7 @@ import torch
 from ddp_suite.backends.runtime import Runtime
 from ddp_suite.bench.settings import BenchSettings
 from ddp_suite.bench.steps import time_steps
-from ddp_suite.runs.bench import Findings, Row
+from ddp_suite.runs.bench import BenchResult, Row
 from ddp_suite.training.components import Components
 from ddp_suite.training.exact import ExactSync
 from ddp_suite.training.sync import AllReduceSync, DdpSync, GradientSync
@@ -18,7 +18,7 @@ _NO_SYNC = "no sync"
 _REPEATS = range(5, 201)
 
 
-def measure(components: Components, runtime: Runtime, settings: BenchSettings) -> Findings:
+def measure(components: Components, runtime: Runtime, settings: BenchSettings) -> BenchResult:
     gradient = 4 * sum(
         parameter.numel() for parameter in components.model.parameters() if parameter.requires_grad
     )
@@ -39,7 +39,7 @@ def measure(components: Components, runtime: Runtime, settings: BenchSettings) -
     )
     if not torch.are_deterministic_algorithms_enabled():
         verdict += "\nThe row of sync=exact has this job's threads and kernels. Add sync=exact to pin them."
-    return Findings({"all_reduce": sums, "steps": steps}, verdict)
+    return BenchResult({"all_reduce": sums, "steps": steps}, verdict)
 
 
 def _strategies(components: Components, runtime: Runtime) -> dict[str, GradientSync]:

@@ -7,7 +7,7 @@ from ddp_suite.callbacks.plots import Plots
 from ddp_suite.callbacks.profiler import Profiler
 from ddp_suite.callbacks.selection import Checkpoints, EarlyStopping
 from ddp_suite.callbacks.tensorboard import TensorBoard
-from ddp_suite.training.callback import Callback
+from ddp_suite.training.callback import Callback, Monitoring, passive
 
 __all__ = [
     "Callback",
@@ -15,8 +15,10 @@ __all__ = [
     "Console",
     "EarlyStopping",
     "MLflow",
+    "Monitoring",
     "Plots",
     "Profiler",
     "TensorBoard",
     "WeightAveraging",
+    "passive",
 ]

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from ddp_suite.runs.records import Result
 from ddp_suite.training import Callback, Trainer
+from ddp_suite.training.callback import passive
 from ddp_suite.training.checkpoint import Weights
 
 
@@ -27,6 +28,7 @@ class WeightAveraging(Callback):
             key: value.clone().copy_(self._average.get(key, value)) for key, value in floats.items()
         }
 
+    @passive
     def on_step(self, trainer: Trainer) -> None:
         # A lower decay at first, or a short run would be scored mostly on its random start.
         decay = min(self.decay, trainer.step / (trainer.step + 9))

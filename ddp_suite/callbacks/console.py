@@ -11,6 +11,7 @@ from ddp_suite.reports.scores import describe, headline_metrics
 from ddp_suite.runs.logs import wrapped
 from ddp_suite.runs.records import Metrics, Record, Result, main_metric
 from ddp_suite.training import Callback, Trainer
+from ddp_suite.training.callback import passive
 from ddp_suite.training.predictions import never_predicted
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ _SECONDS_BETWEEN_LINES = 30
 class Console(Callback):
     def on_start(self, trainer: Trainer) -> None:
         self._last_line = time.monotonic()
-        self._shown_count = 0
+        self._shown: Metrics = {}
         self._bar = tqdm(
             total=trainer.total_steps,
             initial=trainer.step,
@@ -30,19 +31,22 @@ class Console(Callback):
             bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, ETA {remaining}{postfix}",
         )
 
+    @passive
     def on_step(self, trainer: Trainer) -> None:
         self._bar.update()
-        meter, speed = trainer.progress.epoch_meter, trainer.heartbeat.steady.images_per_second
-        if meter.count in (0, self._shown_count) or not speed:
+        running = trainer.running
+        speed = running["images_per_second"]
+        if running == self._shown or "loss" not in running or not speed:
             return
-        self._shown_count = meter.count
-        figures = f"epoch {trainer.progress.epochs + 1}, {speed:,.0f} images/s, loss {meter.mean('loss'):.4f}"
+        self._shown = running
+        figures = f"epoch {trainer.epoch}, {speed:,.0f} images/s, loss {running['loss']:.4f}"
         self._bar.set_postfix_str(figures, refresh=False)
         if self._bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            step, steps = trainer.step, trainer.total_steps
-            remaining = tqdm.format_interval((steps - step) * trainer.order.batch_size / speed)
-            self._say(f"Step {step}/{steps}: {figures}, ETA {remaining}")
+            images_left = (trainer.total_steps - trainer.step) * trainer.result["batch_size"]
+            remaining = tqdm.format_interval(images_left / speed)
+            self._say(f"Step {trainer.step}/{trainer.total_steps}: {figures}, ETA {remaining}")
 
+    @passive
     def on_record(self, trainer: Trainer, record: Record) -> None:
         if record["kind"] == "epoch":
             self._say(_epoch_line(trainer, record))
@@ -69,8 +73,8 @@ class Console(Callback):
 
 def _epoch_line(trainer: Trainer, record: Record) -> str:
     """What does not fit the line is left out, the least needed first."""
-    metrics, headlines = record["metrics"], headline_metrics(trainer.recorder.result)
-    monitor = trainer.recorder.result.get("monitor") or ""
+    metrics, headlines = record["metrics"], headline_metrics(trainer.result)
+    monitor = trainer.result.get("monitor") or ""
     needed = {
         "train_loss",
         monitor,
@@ -78,10 +82,9 @@ def _epoch_line(trainer: Trainer, record: Record) -> str:
     }
     spare = [f"{split}_{name}" for split in ("train", "test", "val") for name in (*headlines, "loss")]
     spare = [key for key in spare if key not in needed]
-    picker = trainer.components.best_picker
-    is_best = picker and picker.takes_as_best(trainer, record)
-    speed = trainer.heartbeat.steady.images_per_second
-    title = f"Epoch {record['epoch']}/{trainer.settings.epochs}" if record["epoch"] else "Before training"
+    is_best = trainer.best_step == record["step"]
+    speed = trainer.running["images_per_second"]
+    title = f"Epoch {record['epoch']}/{trainer.total_epochs}" if record["epoch"] else "Before training"
     for left_out in range(len(spare) + 1):
         shown = {key: value for key, value in metrics.items() if key not in spare[:left_out]}
         scores = {
@@ -89,11 +92,9 @@ def _epoch_line(trainer: Trainer, record: Record) -> str:
         }
         parts = [f"lr {metrics['lr']:.2g}"] if "lr" in metrics else []
         for split, text in scores.items():
-            parts += (
-                [f"{split} {text}{' (best)' if is_best and monitor.startswith(split) else ''}"]
-                if text
-                else []
-            )
+            if text:
+                mark = " (best)" if is_best and monitor and monitor.startswith(split) else ""
+                parts.append(f"{split} {text}{mark}")
         line = wrapped(f"{title}: ", [*parts, *([f"{speed:,.0f} images/s"] if speed else [])], " | ")
         if "\n" not in line:
             break

@@ -12,14 +12,16 @@ from pathlib import Path
 import psutil
 
 from ddp_suite.errors import JobError
-from ddp_suite.models.export import Handover, save_mlflow_model
+from ddp_suite.models.export import ModelBundle, save_mlflow_model
 from ddp_suite.models.packaging import save_classifier
 from ddp_suite.runs.files import read_json
+from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.logs import silenced
 from ddp_suite.runs.records import Record, Result
 from ddp_suite.tracking.background import BackgroundSender
 from ddp_suite.tracking.destination import Destination
 from ddp_suite.training import Callback, Trainer
+from ddp_suite.training.callback import passive
 
 log = logging.getLogger(__name__)
 
@@ -35,19 +37,17 @@ class MLflow(Callback):
                 log.warning("%s", warning)
             self._sender.follow(trainer.folder, self._destination)
 
+    @passive
     def on_record(self, trainer: Trainer, record: Record) -> None:
         if not self._destination.enabled:
             return
         if self._destination.system_metrics and record["kind"] == "step":
-            usage = {
-                "cpu_utilization_percentage": psutil.cpu_percent(),
-                "system_memory_usage_percentage": psutil.virtual_memory().percent,
-                "peak_memory_mib": trainer.heartbeat.peak_memory_mib,
-            }
-            trainer.recorder.add("system", record["epoch"], usage)
+            trainer.log("system/cpu_utilization_percentage", psutil.cpu_percent())
+            trainer.log("system/system_memory_usage_percentage", psutil.virtual_memory().percent)
+            trainer.log("system/peak_memory_mib", trainer.running["peak_memory_mib"])
         if record["kind"] == "epoch" and not self._has_warned:
             with suppress(JobError):
-                if error := read_json(trainer.run.folder.delivery_file).get("error"):
+                if error := read_json(RunFolder(trainer.folder).delivery_file).get("error"):
                     self._has_warned = True
                     log.warning("MLflow is not taking the run, which goes on regardless: %s", error)
 
@@ -55,11 +55,11 @@ class MLflow(Callback):
         if not self._destination.enabled:
             return
         if (self._destination.log_model or self._destination.register_as) and result["status"] == "finished":
-            data, task = trainer.components.data, trainer.task
-            model = trainer.evaluator.standard_model()
-            handover = Handover(model, data.preprocessing, data.classes, task.decision_thresholds())
-            _save(trainer.folder / "model", partial(save_mlflow_model, handover))
-            _save(trainer.folder / "classifier", partial(save_classifier, handover, task.probabilities))
+            task = trainer.task
+            model = trainer.scored_model()
+            bundle = ModelBundle(model, trainer.preprocessing, trainer.classes, task.decision_thresholds())
+            _save(trainer.folder / "model", partial(save_mlflow_model, bundle))
+            _save(trainer.folder / "classifier", partial(save_classifier, bundle, task.probabilities))
         self._sender.follow(trainer.folder, self._destination)
 
 

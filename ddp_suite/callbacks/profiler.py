@@ -7,6 +7,7 @@ from torch import profiler
 
 from ddp_suite.runs.records import Result
 from ddp_suite.training import Callback, Trainer
+from ddp_suite.training.callback import passive
 
 
 @dataclass
@@ -18,7 +19,7 @@ class Profiler(Callback):
 
     def on_start(self, trainer: Trainer) -> None:
         folder = trainer.folder / "profile"
-        cost = "self_device_time_total" if trainer.runtime.is_accelerator else "self_cpu_time_total"
+        cost = "self_cpu_time_total" if trainer.device.type == "cpu" else "self_device_time_total"
 
         def save(finished: profiler.profile) -> None:
             folder.mkdir(exist_ok=True)
@@ -29,6 +30,7 @@ class Profiler(Callback):
         self._profile = profiler.profile(schedule=plan, on_trace_ready=save, record_shapes=True)
         self._profile.start()
 
+    @passive
     def on_step(self, trainer: Trainer) -> None:
         self._profile.step()
 

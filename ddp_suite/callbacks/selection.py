@@ -8,13 +8,14 @@ from typing import Any
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from ddp_suite.errors import UserError
+from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.records import Record, Result
 from ddp_suite.training import Trainer
-from ddp_suite.training.callback import BestPicking, Monitoring
+from ddp_suite.training.callback import Monitoring, passive
 from ddp_suite.training.checkpoint import load_checkpoint
 
 log = logging.getLogger(__name__)
-_SETTLED = "best_before_stop"  # What a provisional score has displaced, in case the run goes on.
+_SETTLED = "best_before_stop"  # The best whole epoch, while a cut one is best.pt, in case the run goes on.
 
 
 def _merit(trainer: Trainer, record: Record, monitor: str) -> float | None:
@@ -22,12 +23,14 @@ def _merit(trainer: Trainer, record: Record, monitor: str) -> float | None:
     value = record["metrics"].get(monitor) if record["kind"] == "epoch" and record["epoch"] else None
     if value is None or math.isnan(value):
         return None
-    return float(value if trainer.components.monitors[monitor] else -value)
+    return float(value if trainer.higher_is_better(monitor) else -value)
 
 
 @dataclass
-class Checkpoints(BestPicking):
+class Checkpoints(Monitoring):
     """Writes `best.pt`. A tie goes to the lower validation loss. With nothing to go by, best is last."""
+
+    picks_best = True
 
     monitor: str = "val_accuracy"
     not_before_epoch: NonNegativeInt = 0
@@ -35,12 +38,11 @@ class Checkpoints(BestPicking):
 
     def on_start(self, trainer: Trainer) -> None:
         self._best: tuple[float, float] | None = None
-        self._best_record: Record | None = None
         # The file, not the resumed state, says what is best: it may be newer than last.pt.
-        path, settled = map(trainer.run.folder.checkpoint, ("best", _SETTLED))
-        if trainer.run.resumed_state and settled.exists():
+        path, settled = map(RunFolder(trainer.folder).checkpoint, ("best", _SETTLED))
+        if trainer.step and settled.exists():
             settled.replace(path)
-        if trainer.run.resumed_state and path.exists():
+        if trainer.step and path.exists():
             try:
                 record = load_checkpoint(path).get("record") or Record()
             except UserError as error:
@@ -56,19 +58,17 @@ class Checkpoints(BestPicking):
         merit = _merit(trainer, record, self.monitor)
         return None if merit is None else (merit, _merit(trainer, record, "val_loss") or 0)
 
-    def takes_as_best(self, trainer: Trainer, record: Record) -> bool:
-        rank = self._rank(trainer, record)
-        return record is self._best_record or bool(rank and (self._best is None or rank > self._best))
-
+    @passive
     def on_record(self, trainer: Trainer, record: Record) -> None:
-        if self.takes_as_best(trainer, record):
+        rank = self._rank(trainer, record)
+        if rank and (self._best is None or rank > self._best):
             if self._best and record.get("provisional"):
-                trainer.writer.wait()
-                trainer.run.folder.checkpoint("best").replace(trainer.run.folder.checkpoint(_SETTLED))
-            self._best, self._best_record = self._rank(trainer, record), record
-            trainer.saver.save_weights("best", {"record": record})
+                folder = RunFolder(trainer.folder)
+                folder.checkpoint("best").replace(folder.checkpoint(_SETTLED))
+            self._best = rank
+            trainer.save_weights("best", record, wait=False)
         if self.keep_every_epochs and record.get("whole") and record["epoch"] % self.keep_every_epochs == 0:
-            trainer.saver.save_weights(f"epoch_{record['epoch']:04d}", {"record": record})
+            trainer.save_weights(f"epoch_{record['epoch']:04d}", record, wait=False)
 
     def on_training_end(self, trainer: Trainer) -> None:
         if self._best is None:
@@ -89,6 +89,7 @@ class EarlyStopping(Monitoring):
     def on_end(self, trainer: Trainer, result: Result) -> None:
         self.__post_init__()  # A script may hand this object to another run.
 
+    @passive
     def on_record(self, trainer: Trainer, record: Record) -> None:
         if (merit := _merit(trainer, record, self.monitor)) is None or record["provisional"]:
             return

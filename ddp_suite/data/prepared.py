@@ -67,6 +67,9 @@ class PreparedData:
             copy_stream=self.copy_stream,
         )
 
+    def images(self, split: str, samples: Indices) -> torch.Tensor:
+        return self.batch_on_cpu(split, samples).images
+
     def batch_on_cpu(
         self, split: str, samples: Indices, augment: Augment | None = None, seed: int = 0
     ) -> Batch:

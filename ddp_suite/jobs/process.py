@@ -11,6 +11,7 @@ from ddp_suite.jobs.failures import FailureGuard
 from ddp_suite.launch.local import exit_now
 from ddp_suite.launch.placement import Placement, detect
 from ddp_suite.launch.watchdog import Watchdog
+from ddp_suite.runs.outcome import Outcome
 from ddp_suite.tracking.background import BackgroundSender
 
 if TYPE_CHECKING:
@@ -54,14 +55,14 @@ class Process:
         ):
             yield
 
-    def exit(self, status: int) -> None:
+    def exit(self, outcome: Outcome) -> None:
         self.sender.finish()
-        exit_now(status)
+        exit_now(outcome)
 
     def close(self) -> None:
         """After a failure our own process exits outright, because a broken process group cannot be left."""
         if self.guard.failure and self.is_ours:
-            self.exit(self.guard.failure.exit_status)
+            self.exit(self.guard.failure)
         self.sender.finish()
         if self.rendezvous:
             self.rendezvous.leave(together=not self.guard.failure)

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ddp_suite.errors import JobError
+from ddp_suite.errors import JobError, LostContact
 from ddp_suite.launch.memory import memory_file
 from ddp_suite.launch.world import World
 
@@ -59,7 +59,7 @@ class Host:
             for link in others:
                 link.sendall(own)
         except ConnectionError as error:
-            raise RuntimeError("Connection closed by peer, which shared this rank's memory") from error
+            raise LostContact from error
 
 
 def _expect(link: socket.socket, own: bytes) -> None:

@@ -5,6 +5,7 @@ because the parent never computes or touches a device: it asks `in_child` to do 
 docs/architecture.md says why this is not torch's elastic agent.
 """
 
+import json
 import math
 import mmap
 import multiprocessing
@@ -17,7 +18,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import astuple, replace
 from multiprocessing.connection import wait
 from multiprocessing.context import ForkProcess
 from pathlib import Path
@@ -25,43 +26,22 @@ from typing import NoReturn, TypeVar
 
 from ddp_suite.errors import JobError
 from ddp_suite.launch.signals import STOP_SIGNALS, StopRequest, die_with_parent, handle_stop_signals
+from ddp_suite.runs.outcome import Outcome
 
 T = TypeVar("T")
 _GRACE_SECONDS = 3  # For the others, once one rank has failed.
 _LOOK_SECONDS = 0.2
-
-
-@dataclass(frozen=True)
-class Ending:
-    exit_status: int
-    unreported_cause: str | None = None
-    """Set when the ranks had no chance to say what happened."""
-    late_signal: int = 0
-    """One that came when the ranks were finishing anyway."""
-
-    @classmethod
-    def of_all(cls, endings: Sequence["Ending"]) -> "Ending":
-        """The job's, from those of its parts. A refusal or a stop explains why the others failed."""
-        causes = (ending.unreported_cause for ending in endings)
-        return cls(
-            max(ending.exit_status for ending in endings),
-            next(filter(None, causes), None),
-            max(ending.late_signal for ending in endings),
-        )
-
-    @property
-    def stop_signal(self) -> int:
-        return self.exit_status - 128 if self.exit_status > 128 else self.late_signal
+_LONGEST_ERROR = 8000  # Of the copy that the parent gets. The rank has shown and recorded all of it.
 
 
 class _Child(ForkProcess):
-    """Starts at once, exits with what `function` returns, and never outlives its parent."""
+    """Leaves its parent the outcome that `function` returns, and never outlives it."""
 
-    def __init__(self, function: Callable[[], int]) -> None:
+    def __init__(self, function: Callable[[], Outcome]) -> None:
         super().__init__()
         self._function, self._parent = function, os.getpid()
         self._is_awake, self._asleep_seconds, self._looked = mmap.mmap(-1, 1), 0.0, time.monotonic()
-        self.start()
+        self._outcome = mmap.mmap(-1, 16 * _LONGEST_ERROR)  # Unlike a pipe, it can never block.
 
     def run(self) -> None:
         die_with_parent()
@@ -71,7 +51,19 @@ class _Child(ForkProcess):
         with suppress(OSError):  # multiprocessing closes it, which would break `breakpoint()`.
             sys.stdin = os.fdopen(0, closefd=False)
         threading.Thread(target=self._show_life, daemon=True).start()
-        sys.exit(self._function())
+        outcome = self._function()
+        self.leave(outcome)
+        sys.exit(outcome.exit_status)
+
+    def leave(self, outcome: Outcome) -> None:
+        shortened = replace(outcome, error=outcome.error and outcome.error[-_LONGEST_ERROR:])
+        line = json.dumps(astuple(shortened)).encode() + b"\n"
+        self._outcome[: len(line)] = line
+
+    def outcome(self) -> Outcome:
+        """Once it has exited. The user's code may have ended it before it could leave one."""
+        line, is_whole, _ = self._outcome[:].partition(b"\n")
+        return Outcome(*json.loads(line)) if is_whole else Outcome.of_exit_status(self.exitcode or 0)
 
     def _show_life(self) -> None:
         while True:
@@ -86,26 +78,29 @@ class _Child(ForkProcess):
         return self._asleep_seconds > timeout
 
 
-def exit_now(status: int) -> NoReturn:
+def exit_now(outcome: Outcome) -> NoReturn:
     """With no clean-up, which could hang, or let a late signal turn the status into another."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()
-    os._exit(status)
+    if isinstance(child := multiprocessing.current_process(), _Child):
+        child.leave(outcome)
+    os._exit(outcome.exit_status)
 
 
 def in_child(function: Callable[[], T], timeout: float = math.inf) -> T:
     """Call `function` in a short-lived child. A JobError that it raises is raised here."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
-    def main() -> int:
+    def main() -> Outcome:
         try:
             sender.send(function())
         except JobError as error:
             sender.send(error)
-        return 0
+        return Outcome()
 
     process = _Child(main)
+    process.start()
     sender.close()
     try:
         while not receiver.poll(_LOOK_SECONDS) and process.is_alive():
@@ -124,12 +119,14 @@ def in_child(function: Callable[[], T], timeout: float = math.inf) -> T:
 
 
 def fork_ranks(
-    mains: Mapping[int, Callable[[], int]],
+    mains: Mapping[int, Callable[[], Outcome]],
     timeout: float,
     has_failed_elsewhere: Callable[[], bool] = lambda: False,
-) -> Ending:
+) -> Outcome:
     """`mains` has a function for each rank that this process is to start."""
     ranks = {rank: _Child(main) for rank, main in mains.items()}
+    for process in ranks.values():
+        process.start()
     forced = False
 
     def kill_all() -> None:
@@ -140,10 +137,10 @@ def fork_ranks(
 
     try:
         with StopRequest().listening(end_at_once=kill_all) as stop:
-            ending = _watch(ranks, stop, timeout, has_failed_elsewhere)
+            outcome = _watch(ranks, stop, timeout, has_failed_elsewhere)
         if forced:
-            ending = Ending(130, "A second Ctrl-C ended the run without saving.")
-        return replace(ending, late_signal=stop.signal)
+            return _unshown("A second Ctrl-C ended the run without saving.", signal.SIGINT)
+        return outcome.with_signal(stop.signal)
     finally:
         kill_all()
         for process in ranks.values():
@@ -152,31 +149,41 @@ def fork_ranks(
 
 def _watch(
     ranks: Mapping[int, _Child], stop: StopRequest, timeout: float, has_failed_elsewhere: Callable[[], bool]
-) -> Ending:
-    passed_on, deadline, first_status = False, math.inf, 0
+) -> Outcome:
+    has_passed_on = False
+    deadline = math.inf
+    first_failed: _Child | None = None
     while time.monotonic() < deadline:
         statuses = {rank: process.exitcode for rank, process in ranks.items()}
         for rank, status in statuses.items():
             # The other ranks' watchdogs can say more, so they go first.
             if status is None and ranks[rank].is_frozen(timeout + min(1 + timeout / 2, 15)):
-                return Ending(1, f"Rank {rank} {_frozen_for(timeout)}.")
+                return _unshown(f"Rank {rank} {_frozen_for(timeout)}.")
             if status is not None and -status in STOP_SIGNALS:
-                return Ending(128 - status, f"Rank {rank} {_describe_exit(status)} before it could save.")
+                return _unshown(f"Rank {rank} {_describe_exit(status)} before it could save.", -status)
             if status is not None and status < 0:
-                return Ending(1, f"Rank {rank} {_describe_exit(status)}.")
-            first_status = first_status or status or 0
+                return _unshown(f"Rank {rank} {_describe_exit(status)}.")
+            if status and not first_failed:
+                first_failed = ranks[rank]
         running = [ranks[rank] for rank, status in statuses.items() if status is None]
-        if not running or statuses.get(0):
-            return Ending(statuses.get(0) or first_status)
-        if first_status or has_failed_elsewhere():
+        if statuses.get(0):
+            return ranks[0].outcome()
+        if not running:
+            return (first_failed or ranks[min(ranks)]).outcome()
+        if first_failed or has_failed_elsewhere():
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-        if stop.signal and not passed_on:
-            passed_on = True
+        if stop.signal and not has_passed_on:
+            has_passed_on = True
             for process in running:
                 os.kill(process.pid or 0, stop.signal)
         wait([process.sentinel for process in running], timeout=_LOOK_SECONDS)
-    cause = f"A rank {_describe_exit(first_status)}, and rank 0 did not answer."
-    return Ending(1, cause if first_status else None)
+    if first_failed:
+        return _unshown(f"A rank {_describe_exit(first_failed.exitcode or 0)}, and rank 0 did not answer.")
+    return Outcome("failed")
+
+
+def _unshown(cause: str, stop_signal: int = 0) -> Outcome:
+    return Outcome("interrupted" if stop_signal else "failed", cause, stop_signal, is_shown=False)
 
 
 def _frozen_for(timeout: float) -> str:
@@ -195,7 +202,7 @@ def find_mpiexec() -> str | None:
     return shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
 
-def mpiexec_ranks(count: int, command: Sequence[str]) -> Ending:
+def mpiexec_ranks(count: int, command: Sequence[str]) -> Outcome:
     allow_more_ranks_than_cores = {
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
@@ -214,5 +221,6 @@ def mpiexec_ranks(count: int, command: Sequence[str]) -> Ending:
         process.send_signal(signal.SIGUSR1)  # The one signal that every mpiexec passes on.
         status = process.wait()
     if stop.signal:
-        return Ending(status and 128 + stop.signal, late_signal=stop.signal)
-    return Ending(status if status in (0, 2) or status - 128 in (*STOP_SIGNALS, signal.SIGALRM) else 1)
+        return Outcome("interrupted" if status else "finished", signal=stop.signal)
+    outcome = Outcome.of_exit_status(status)
+    return outcome if outcome.signal in (0, *STOP_SIGNALS, signal.SIGALRM) else Outcome("failed")

@@ -21,6 +21,7 @@ from ddp_suite.launch.placement import OWN, Placement, has_mpi4py, mpi_world
 from ddp_suite.runs.files import read_json, write_json
 
 _POLL_SECONDS = 0.02
+_READING_SECONDS = 1
 NO_TIMEOUT = timedelta(days=20)
 """For what the watchdog covers. torch needs a figure, and keeps it in 32 bits of milliseconds."""
 
@@ -114,9 +115,11 @@ class Rendezvous:
         """Each rank's latest, or nothing."""
         return self._side.multi_get([f"here/{rank}" for rank in range(self.placement.world_size)])
 
-    def first_failure(self, own: str) -> str:
-        """Offer this rank's failure, and learn which was the job's first."""
+    def first_failure(self, own: str, patience: float = 0) -> str:
+        """Offer this rank's failure, unless another's comes within `patience`. Returns the job's first."""
         with suppress(RuntimeError):
+            self._side.add("waiting", int(not self.placement.is_leader))  # Until `wait_until_reported` ends.
+            self._wait_until(lambda: self._side.check(["failure"]), patience)
             return self._side.compare_set("failure", "", own).decode()
         return own
 
@@ -135,18 +138,27 @@ class Rendezvous:
 
     def wait_until_reported(self, seconds: float) -> bool:
         """Whether rank 0 has shown and recorded the failure. A launcher kills it once we exit."""
-        deadline = time.monotonic() + seconds
+        is_reported = False
         with suppress(RuntimeError):
-            while time.monotonic() < deadline:
-                if self._side.check(["reported"]):
-                    return True
-                time.sleep(_POLL_SECONDS)
-        return False
+            is_reported = self._wait_until(lambda: self._side.check(["reported"]), seconds)
+            self._side.add("waiting", -1)
+        return is_reported
 
     def mark_reported(self) -> None:
+        """The store ends with this process, so it stays until the ranks that wait have read this."""
         with suppress(RuntimeError):
             self._side.set("reported", "")
-            time.sleep(5 * _POLL_SECONDS)  # The store ends with this process: let the others read it.
+            self._wait_until(lambda: not self._side.add("waiting", 0), _READING_SECONDS)
+
+    @staticmethod
+    def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+        """The store's own `wait` would keep the other threads from using it."""
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
 
     def _serve(self, listener: socket.socket) -> None:
         port = listener.getsockname()[1]

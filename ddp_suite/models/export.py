@@ -21,7 +21,7 @@ def example_input(preprocessing: Preprocessing, count: int = 2) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Handover:
+class ModelBundle:
     """A model on the CPU in evaluation mode, with what it takes to use it."""
 
     model: nn.Module
@@ -44,16 +44,16 @@ class Handover:
         return self.model if is_plain else LogitsOnly(self.model, len(self.classes)).eval()
 
 
-def save_safetensors(handover: Handover, path: Path) -> None:
-    weights = {key: value.contiguous().clone() for key, value in handover.model.state_dict().items()}
-    write_file(path, safetensors.torch.save(weights, handover.metadata()))
+def save_safetensors(bundle: ModelBundle, path: Path) -> None:
+    weights = {key: value.contiguous().clone() for key, value in bundle.model.state_dict().items()}
+    write_file(path, safetensors.torch.save(weights, bundle.metadata()))
 
 
-def save_onnx(handover: Handover, path: Path) -> None:
+def save_onnx(bundle: ModelBundle, path: Path) -> None:
     """Written only once onnxruntime has given the model's own logits, at another batch size."""
     import_extra("onnxscript", "onnx")
     onnxruntime = import_extra("onnxruntime", "onnx")
-    model, preprocessing = handover.giving_logits(), handover.preprocessing
+    model, preprocessing = bundle.giving_logits(), bundle.preprocessing
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They are about torch's own internals.
         program = torch.onnx.export(
@@ -66,7 +66,7 @@ def save_onnx(handover: Handover, path: Path) -> None:
             verbose=False,
         )
     assert program is not None
-    program.model.metadata_props.update(handover.metadata())
+    program.model.metadata_props.update(bundle.metadata())
     content, images = program.model_proto.SerializeToString(), example_input(preprocessing, 3)
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     with torch.no_grad():
@@ -76,16 +76,16 @@ def save_onnx(handover: Handover, path: Path) -> None:
     write_file(path, content)
 
 
-def save_mlflow_model(handover: Handover, path: Path) -> None:
+def save_mlflow_model(bundle: ModelBundle, path: Path) -> None:
     import mlflow.pytorch
     from mlflow.models import infer_signature
 
-    model, images = handover.giving_logits(), example_input(handover.preprocessing)
+    model, images = bundle.giving_logits(), example_input(bundle.preprocessing)
     mlflow.pytorch.save_model(
         model,
         str(path),
         input_example=images.numpy(),
         signature=infer_signature(images.numpy(), model(images).numpy()),
         pip_requirements=[f"torch=={torch.__version__.partition('+')[0]}"],
-        metadata=handover.metadata(),
+        metadata=bundle.metadata(),
     )

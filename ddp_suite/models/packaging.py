@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ddp_suite.models import serving
-from ddp_suite.models.export import Handover, example_input
+from ddp_suite.models.export import ModelBundle, example_input
 
 _REQUIREMENTS = ("mlflow", "torch", "torchvision", "numpy", "pandas")
 _DECODERS = ("pillow", "simplejpeg", "tifffile", "imagecodecs")
@@ -28,16 +28,16 @@ class _Probabilities(nn.Module):
         return self._of_logits(self.model(images))
 
 
-def save_classifier(handover: Handover, probabilities: Callable[[Tensor], Tensor], path: Path) -> None:
+def save_classifier(bundle: ModelBundle, probabilities: Callable[[Tensor], Tensor], path: Path) -> None:
     import mlflow.pyfunc
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, Schema
 
-    if handover.preprocessing.from_dataset == "float":
+    if bundle.preprocessing.from_dataset == "float":
         raise ValueError("it was trained on a Dataset's own floats, and that transform cannot be packed")
     model, images = (
-        _Probabilities(handover.giving_logits(), probabilities),
-        example_input(handover.preprocessing),
+        _Probabilities(bundle.giving_logits(), probabilities),
+        example_input(bundle.preprocessing),
     )
     program = torch.export.export(model.eval(), (images,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
     torch.testing.assert_close(program.module()(images[:1]), model(images[:1]), rtol=0, atol=1e-4)
@@ -46,7 +46,7 @@ def save_classifier(handover: Handover, probabilities: Callable[[Tensor], Tensor
     with tempfile.TemporaryDirectory() as scratch:
         (data := Path(scratch, "classifier")).mkdir()
         torch.export.save(program, data / serving.PROGRAM)
-        (data / serving.METADATA).write_text(json.dumps(handover.metadata()))
+        (data / serving.METADATA).write_text(json.dumps(bundle.metadata()))
         package = _copy_code(Path(scratch))
         mlflow.pyfunc.save_model(
             str(path),
@@ -55,7 +55,7 @@ def save_classifier(handover: Handover, probabilities: Callable[[Tensor], Tensor
             code_paths=[str(package)],
             signature=ModelSignature(Schema([ColSpec("binary", "image")]), outputs),
             pip_requirements=[f"{name}=={metadata.version(name).partition('+')[0]}" for name in names],
-            metadata=handover.metadata(),
+            metadata=bundle.metadata(),
         )
 
 

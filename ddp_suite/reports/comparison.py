@@ -12,8 +12,6 @@ from ddp_suite.reports.verdicts import Verdict, judge
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.records import Result, higher_is_better, main_metric
 
-# The first release ranked runs with these monitors by accuracy, and scripts may count on that order.
-_RANKS_ONLY_WHEN_NAMED = ("val_loss", "val_top5_accuracy")
 USED: dict[str, Callable[[Result], object]] = {
     "precision": lambda result: result["backend"] and result["backend"]["precision"],
     "global batch": lambda result: result.get("batch_size"),
@@ -52,16 +50,21 @@ class Comparison:
     def _has(self, figure: str) -> bool:
         return any(run.figures.get(figure) is not None for run in self.runs)
 
+    @property
+    def _started(self) -> list[RunSummary]:
+        return [run for run in self.runs if run.result["backend"]] or self.runs
+
+    @property
+    def main_metric(self) -> str:
+        return main_metric(self._started[0].result)
+
     def _usual_metric(self) -> str:
         """What all the runs were searched for, or else chosen by, if that is not the task's main metric."""
-        started = [run for run in self.runs if run.result["backend"]] or self.runs
-        main = f"val_{main_metric(started[0].result)}"
+        started = self._started
+        main = f"val_{self.main_metric}"
         scored = {f"val_{name}" for name in higher_is_better(started[0].result)} - {main}
-        for wanted, allowed in (
-            ({run.objective for run in started}, scored),
-            ({run.result.get("monitor") for run in started}, scored - set(_RANKS_ONLY_WHEN_NAMED)),
-        ):
-            if len(wanted) == 1 and wanted <= allowed:
+        for wanted in ({run.objective for run in started}, {run.result.get("monitor") for run in started}):
+            if len(wanted) == 1 and wanted <= scored:
                 return str(wanted.pop())
         return main
 
@@ -82,7 +85,8 @@ class Comparison:
 
         def place(row: Row) -> tuple[bool, bool, float]:
             is_unscored, score = self.rank(row.mean(self.figure))
-            return is_unscored, any(map(row.data(self.figure).__lt__, all_data)), score
+            own = row.data(self.figure)
+            return is_unscored, any(own < other for other in all_data), score
 
         return sorted(rows, key=place)
 

@@ -6,10 +6,6 @@ from pathlib import Path
 from ddp_suite.reports.comparison import Comparison
 from ddp_suite.runs.files import write_csv
 
-_FIRST_CSV_FIGURES = (
-    *("val_accuracy", "val_loss", "test_accuracy", "test_loss"),
-    *("images_per_second", "seconds_to_best", "parameters"),
-)
 _CSV_VERDICT = (
     *("row", "verdict", "difference", "difference_low", "difference_high"),
     *("images_per_second_spread", "speed_verdict"),
@@ -74,18 +70,19 @@ def write_summary(comparison: Comparison, path: Path) -> None:
         for run in row.runs:
             judged[run.folder] = unscored if run.figures.get(comparison.figure) is None else cells
     runs = sorted(comparison.runs, key=lambda run: comparison.rank(run.figures.get(comparison.figure)))
-    # What later releases added comes last, so that the first columns are always in the same places.
-    others = dict.fromkeys(name for run in runs for name in run.figures if name not in _FIRST_CSV_FIGURES)
+    scores = [f"{split}_{name}" for split in ("val", "test") for name in (comparison.main_metric, "loss")]
+    first = dict.fromkeys([*scores, "images_per_second", "seconds_to_best", "parameters"])
+    others = dict.fromkeys(name for run in runs for name in run.figures if name not in first)
     lines = (
         [
             place,
             *(run.settings.get(key) for key in comparison.keys),
-            *map(run.figures.get, _FIRST_CSV_FIGURES),
+            *map(run.figures.get, first),
             *(run.result["status"], run.result["world_size"], str(run.folder.path)),
             *judged[run.folder],
             *map(run.figures.get, others),
         ]
         for place, run in enumerate(runs, 1)
     )
-    header = ["rank", *comparison.keys, *_FIRST_CSV_FIGURES, "status", "world_size", "folder"]
+    header = ["rank", *comparison.keys, *first, "status", "world_size", "folder"]
     write_csv(path, [[*header, *_CSV_VERDICT, *others], *lines])

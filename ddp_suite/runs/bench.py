@@ -18,7 +18,7 @@ Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Findings:
+class BenchResult:
     tables: dict[str, list[Row]]
     verdict: str
     figures: dict[str, float] = field(default_factory=dict)
@@ -32,7 +32,7 @@ class BenchFolder(RunFolder):
     def read(self) -> dict[str, Any]:
         return upgrade.unchanged(self.file, read_json(self.file))
 
-    def write(self, config: Config, about: dict[str, Any], findings: Findings) -> None:
+    def write(self, config: Config, about: dict[str, Any], findings: BenchResult) -> None:
         self.write_config(config)
         write_json(
             self.environment_file, describe_environment(about["command"], about["backend"]["device_name"])

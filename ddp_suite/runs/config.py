@@ -12,7 +12,6 @@ SECTIONS = (*GROUPS, "callbacks", "trainer", "loader", "mlflow", "sweep")
 SETTINGS = (*SECTIONS, "seed", "resume", "weights")
 """The top-level keys that a command reads. The user may add others, for interpolations to refer to."""
 CLASSIFICATION = "ddp_suite.tasks.Classification"
-MULTILABEL = "ddp_suite.tasks.MultiLabel"
 CACHE_LIMIT_GB = 100.0
 NOT_RECORDED = "<not recorded>"
 """A stored value that cannot be compared with any other."""

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ddp_suite.errors import UserError
+from ddp_suite.runs.keys import Trait, has_trait
 
 _MARKER = re.compile(r"<secret:(\w+)>")
 _URI_USER = re.compile(r"(?<=://)(?:[^/\s]+|[^/\s:]+:(?!\d+/)\S*)(?=@)")
@@ -28,10 +29,6 @@ _HARMLESS_NAME = re.compile(
     r"_(file|path|dir|name)$|(^|_)(cls|class|mask|pad|bos|eos|unk|sep|dist|reg)_token$"
 )
 _SECRET_SECTIONS = {"secrets", "credentials", "auth", "tokens", "api_keys"}
-_OWN_PATH_OR_NAME = re.compile(
-    r"(weights|checkpoint|input|output|resume|classes|seed|choices|loader|trainer|hydra\.(run|sweep))(\.|$)"
-    r"|dataset\.root$|mlflow\.(run_name|experiment|register_as)$"
-)
 _SHORTEST_IN_TEXT = 5  # A shorter one would be found inside ordinary words.
 _SHORTEST_UNMISTAKABLE = 16
 _in_use: set[str] = set()
@@ -155,7 +152,7 @@ def _is_doubtful_name(name: str) -> bool:
 
 def _secrets_at(key: str, variables: Mapping[str, str]) -> Mapping[str, str]:
     """ddp-suite has no use for a secret in its own paths and names, which settles a doubtful name."""
-    if not _OWN_PATH_OR_NAME.match(key):
+    if not has_trait(key, Trait.NEVER_SECRET):
         return variables
     return {secret: name for secret, name in variables.items() if not _is_doubtful_name(name)}
 

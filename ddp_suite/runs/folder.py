@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,7 +17,8 @@ from ddp_suite.runs.credentials import scrubbed
 from ddp_suite.runs.files import find_files, read_json, strict_json, write_file, write_json
 from ddp_suite.runs.locks import holding
 from ddp_suite.runs.logs import log
-from ddp_suite.runs.records import Record, Result, Status
+from ddp_suite.runs.outcome import VANISHED, Outcome
+from ddp_suite.runs.records import Record, Result
 
 _RESERVED = (
     *("metrics.jsonl", "metrics.damaged", "environment.json", "mlflow.json", "checkpoints/epoch_*.pt"),
@@ -133,13 +134,19 @@ class RunFolder:
         error = result["error"] and scrubbed(result["error"])
         write_json(self.result_file, result | {"mlflow_run_id": mlflow_run_id, "error": error})
 
-    def close_if_abandoned(self, status: Status, error: str) -> None:
-        """Give a final status to a run that says `running` although no process holds it."""
+    def write_outcome(self, outcome: Outcome, result: Result) -> None:
+        """The one place where a run gets its final status."""
+        self.write_result(result | outcome.as_result())
+
+    def close_if_abandoned(self, outcome: Outcome = VANISHED) -> None:
+        """For a run that says `running` although no process holds it. An error that it has noted stays."""
         if self.read_result().get("status") != "running":
             return
         with suppress(JobError), self.locked(wait_seconds=1):
-            if (result := self.read_result())["status"] == "running":
-                self.write_result(result | {"status": status, "error": result["error"] or error})
+            result = self.read_result()
+            if result["status"] == "running":
+                error = result["error"] or outcome.error or VANISHED.error
+                self.write_outcome(replace(outcome, error=error), result)
 
     def append_record(self, record: Record) -> None:
         try:

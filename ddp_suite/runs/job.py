@@ -3,14 +3,23 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
+from ddp_suite.errors import UserError
 from ddp_suite.runs.config import Config, model_name
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.records import Result
 
-OF_EACH_HOST = ("dataset.root", "loader", "weights", "checkpoint", "backend.threads", "backend.init_method")
-"""The settings that a rank keeps as its own, when it takes the rest from rank 0."""
+
+class Start(Enum):
+    """What a training job does with its folder."""
+
+    NEW = auto()
+    RESUME = auto()
+    """Go on with the folder's run, if it has one."""
+    RESTART = auto()
+    """Go on after a fault."""
 
 
 @dataclass(frozen=True)
@@ -18,10 +27,14 @@ class Job:
     config: Config
     folder: RunFolder
     command: str
-    claim: Callable[["Job"], "Job"] | None = None
-    """Rank 0's look at the folder, which refuses it or fills in the four fields below."""
+    start: Start | None = None
+    """None for a job that is no run, such as an evaluation."""
+    refusal: str | None = None
+    """Why it may not start. Only rank 0's counts, and all ranks hear of it, or they would wait."""
+    begun_run: str | None = None
+    """For a restart, the id of the run that the job is known to have begun."""
     earlier: Result = field(default_factory=Result)
-    """The result.json of the run that this job continues."""
+    """The result.json of the run that it continues. `resuming.claim` fills in this and the next three."""
     has_checkpoint: bool = False
     is_done: bool = False
     """The folder already holds this very run, finished."""
@@ -47,3 +60,11 @@ class Job:
         return named or "-".join(
             filter(None, (model_name(self.config), self.config["choices"]["dataset"], hardware))
         )
+
+
+def refusal_of(check: Callable[[], object]) -> str | None:
+    try:
+        check()
+    except UserError as error:
+        return str(error)
+    return None

@@ -4,15 +4,15 @@ import secrets
 from typing import Any, Literal, TypedDict
 
 FORMAT_VERSION = 2
-HISTORY_KEYS = ("train_loss", "train_accuracy", "val_loss", "val_accuracy", "lr")
 
 Status = Literal["running", "finished", "failed", "diverged", "interrupted"]
+Kind = Literal["step", "epoch", "final", "logged", "system"]
 Metrics = dict[str, Any]
 """Numbers by name. One that was not measured, or is not finite, may be None."""
 
 
 class Record(TypedDict, total=False):
-    kind: Literal["step", "epoch", "final", "system"]
+    kind: Kind
     step: int
     epoch: int
     time: float
@@ -104,7 +104,7 @@ def blank_result() -> Result:
         "images_per_second": None,
         "seconds": {"data": 0.0, "compute": 0.0, "sync": 0.0},
         "mlflow_run_id": None,
-        "history": {key: [] for key in HISTORY_KEYS},
+        "history": {},
     }
 
 

@@ -2,6 +2,7 @@
 
 import signal
 import socket
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
@@ -10,23 +11,27 @@ from ddp_suite.errors import JobError, UserError
 from ddp_suite.runs.config import Config, differences, without_free_keys
 from ddp_suite.runs.files import read_json
 from ddp_suite.runs.folder import RunFolder
-from ddp_suite.runs.job import Job
+from ddp_suite.runs.job import Job, Start
+from ddp_suite.runs.keys import Trait, keys_with
 from ddp_suite.runs.logs import log
 from ddp_suite.runs.records import Result
 
 _LENGTH = ("trainer.epochs", "trainer.max_steps")
-_FREE_TO_CHANGE = (
-    *("backend", "sync", "loader", "mlflow", "sweep", "callbacks", "choices"),
-    # The data's fingerprint tells whether these still give the same images and labels.
-    *(f"dataset.{key}" for key in ("root", "mirrors", "labels", "columns", "classes", "class_depth")),
-    "model.num_classes",  # It must be the data's.
-    *(f"trainer.{key}" for key in ("micro_batch_size", "eval_batch_size", "eval_every_epochs", "time_limit")),
-    *(f"trainer.{key}" for key in ("checkpoint_every_steps", "checkpoint_every_minutes", "log_every_steps")),
-    *_LENGTH,
-)
 
 
-def new_run(job: Job) -> Job:
+def claim(job: Job) -> Job:
+    """Rank 0's look at the folder, which refuses it or says what it holds."""
+    if job.refusal:
+        raise UserError(job.refusal)
+    starts: dict[Start, Callable[[Job], Job]] = {
+        Start.NEW: _new_run,
+        Start.RESUME: _continued_run,
+        Start.RESTART: _restarted_run,
+    }
+    return starts[job.start](job) if job.start else job
+
+
+def _new_run(job: Job) -> Job:
     if job.folder.holds_run():
         resume = "True" if job.config.get("from_code") else "auto"
         raise UserError(
@@ -70,11 +75,11 @@ def config_after_a_move(run: RunFolder) -> Config:
     return config
 
 
-def continued_run(job: Job, wait_seconds: float = 2) -> Job:
+def _continued_run(job: Job, wait_seconds: float = 2) -> Job:
     """`resume=auto`: go on with the folder's run if it has one."""
     folder = job.folder
     if not folder.holds_run():
-        return new_run(job)
+        return _new_run(job)
     with folder.locked(wait_seconds):  # Refuses a run that is still going.
         stored, earlier = folder.read_config(), folder.read_result()
     has_checkpoint = bool(folder.resumable_checkpoints())
@@ -99,12 +104,11 @@ def continued_run(job: Job, wait_seconds: float = 2) -> Job:
     return replace(job, earlier=earlier, has_checkpoint=has_checkpoint, is_done=is_done, restarts=restarts)
 
 
-def restarted_run(job: Job, run_id: str | None = None) -> Job:
-    """The job again, after a fault. `run_id` is the run that it is known to have begun."""
-    if run_id and job.folder.read_result().get("id") != run_id:
+def _restarted_run(job: Job) -> Job:
+    if job.begun_run and job.folder.read_result().get("id") != job.begun_run:
         raise not_visible(job.folder)
     # A former rank 0 that was cut off keeps the folder until its watchdog ends it.
-    again = continued_run(job, wait_seconds=job.config["backend"].get("timeout", 0) + 30)
+    again = _continued_run(job, wait_seconds=job.config["backend"].get("timeout", 0) + 30)
     if again.earlier.get("status") == "diverged":
         raise JobError(f"The run in {job.folder.path} has diverged, which a restart cannot mend.")
     if again.earlier.get("status") == "interrupted" and again.earlier["signal"] == signal.SIGALRM:
@@ -122,7 +126,8 @@ def not_visible(folder: RunFolder) -> UserError:
 
 
 def _refuse_changes(stored: Config, config: Config, earlier: Result) -> None:
-    if changes := differences(without_free_keys(stored), without_free_keys(config), _FREE_TO_CHANGE):
+    free = keys_with(Trait.FREE_ON_RESUME)
+    if changes := differences(without_free_keys(stored), without_free_keys(config), free):
         listed = "; ".join(f"{key} was {old} and would be {new}" for key, (old, new) in changes.items())
         raise UserError(
             f"Cannot resume with settings that the saved state does not fit: {listed}. "

@@ -20,20 +20,11 @@ from ddp_suite.runs.credentials import without_variable_names
 from ddp_suite.runs.files import find_files, read_json, write_json
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.job import Job
+from ddp_suite.runs.keys import Trait, keys_with
+from ddp_suite.runs.outcome import Outcome
 from ddp_suite.runs.records import FORMAT_VERSION, Result, blank_result
 
-_NO_EFFECT_ON_RESULTS = (
-    *(
-        "mlflow",
-        "sweep",
-        "loader",
-        "backend.timeout",
-        "backend.restarts",
-        "backend.init_method",
-        "dataset.classes",  # The data's fingerprint has them.
-    ),
-    *("trainer.time_limit", "trainer.checkpoint_every_steps", "trainer.checkpoint_every_minutes"),
-)
+_NO_EFFECT_ON_RESULTS = keys_with(Trait.NO_EFFECT_ON_RESULTS)
 _HYDRAS_FILES = ("multirun.yaml", "optimization_results.yaml")
 
 
@@ -122,21 +113,20 @@ class SweepFolder:
                     break
         return run
 
-    def record_refusal(self, job: Job, error: str) -> bool:
+    def record_refusal(self, job: Job, outcome: Outcome) -> bool:
         """A job that could not start still has its row in the summary, unless its folder is another's."""
         run = job.folder
         with suppress(UserError), run.locked(wait_seconds=0):
             if run.holds_run():
-                if run.read_result().get("steps") or _digest_of_settings(
-                    run.read_config()
-                ) != _digest_of_settings(job.config):
+                is_same_job = _digest_of_settings(run.read_config()) == _digest_of_settings(job.config)
+                if run.read_result().get("steps") or not is_same_job:
                     return False
             elif run.files_in_the_way():
                 return False
             run.write_config(job.config)
             identity: Result = {"name": job.run_name(), "sweep_id": job.sweep_id, "started": job.started}
             result = run.read_result() or blank_result() | identity
-            run.write_result(result | {"status": "failed", "error": error})
+            run.write_outcome(outcome, result)
             return True
         return False
 

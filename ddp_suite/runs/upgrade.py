@@ -17,6 +17,7 @@ from ddp_suite.runs.records import FORMAT_VERSION
 Stored = dict[str, Any]
 _CURRENT = {"format_version": FORMAT_VERSION}
 _METER_SCALE = 2**40
+_FOLDER = "ddp_suite.data.folder"
 
 
 def check_format(path: Path, version: object) -> None:
@@ -40,6 +41,7 @@ def config(path: Path, stored: Config, classes: Callable[[], list[str]]) -> Conf
         return stored
     if "task" not in stored:
         stored = _config_of_second_layout(stored, classes)
+    stored = _without_idle_folder_keys(stored)
     if stored.get("from_code"):
         stored = _without_digests_of_reprs(stored)
     # Its secrets still serve this process, unless the user has given new ones.
@@ -63,14 +65,23 @@ def _config_of_second_layout(stored: Config, classes: Callable[[], list[str]]) -
         added["task"] = {"_target_": CLASSIFICATION, "metrics": {}}
         added["optimizer"] = {"groups": [], "layer_decay": None}
         added["scheduler"] = {"monitor": None}
-    if stored.get("dataset", {}).get("_target_") == "ddp_suite.data.folder":
-        added["dataset"] |= {
-            "columns": dict.fromkeys(("file", "label", "split", "group")),
-            "encoding": None,
-            "classes": _if_doubtful(classes()),
-            "class_depth": None,
-        }
+    if stored.get("dataset", {}).get("_target_") == _FOLDER:
+        added["dataset"] |= _unset_folder_keys() | {"classes": _if_doubtful(classes())}
     return stored | {name: section | stored.get(name, {}) for name, section in added.items()}
+
+
+def _unset_folder_keys() -> Config:
+    columns = dict.fromkeys(("file", "label", "split", "group"))
+    return {"columns": columns, "encoding": None, "classes": None, "class_depth": None}
+
+
+def _without_idle_folder_keys(stored: Config) -> Config:
+    """The user's own `_target_` under `dataset=folder` was not handed those that were unset."""
+    dataset = stored.get("dataset", {})
+    if "labels" not in dataset or dataset.get("_target_") == _FOLDER:
+        return stored
+    unset = _unset_folder_keys().items()
+    return stored | {"dataset": {key: value for key, value in dataset.items() if (key, value) not in unset}}
 
 
 def _if_doubtful(classes: list[str]) -> list[str] | None:

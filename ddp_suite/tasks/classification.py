@@ -23,6 +23,10 @@ class Classification(Task):
         targets = batch.targets if batch.own_share >= 0.5 else batch.targets.roll(1)
         return {"loss": loss, "accuracy": logits.argmax(dim=1) == targets}
 
+    @property
+    def needs_logits(self) -> bool:
+        return type(self).probabilities is Classification.probabilities
+
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.softmax(dim=1)
 

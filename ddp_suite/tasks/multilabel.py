@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ddp_suite.data.labels import decisions
+from ddp_suite.data.labels import as_text, decisions
 from ddp_suite.data.loader import Batch
 from ddp_suite.errors import UserError
 from ddp_suite.tasks import metrics
+from ddp_suite.tasks.loss import BinaryCrossEntropy
 from ddp_suite.tasks.metrics import Metric
 from ddp_suite.tasks.task import Loss, Task
 
@@ -30,6 +31,10 @@ class MultiLabel(Task):
         floats = Batch(batch.images, batch.targets.float(), batch.own_share)
         return {"loss": self.mixed_loss(self.logits(model(batch.images)), floats)}
 
+    @property
+    def needs_logits(self) -> bool:
+        return type(self).probabilities is MultiLabel.probabilities
+
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
 
@@ -39,6 +44,25 @@ class MultiLabel(Task):
             dim=1
         )
         return losses.sum(), {"probabilities": self.probabilities(logits), "loss": losses}
+
+    def default_loss(self) -> Loss:
+        return BinaryCrossEntropy()
+
+    def apply_metric(self, metric: Metric, predictions: dict[str, Tensor], targets: Tensor) -> float:
+        return metric(predictions["probabilities"].clone(), targets.clone(), predictions.get("labels"))
+
+    def probability_columns(self) -> list[str]:
+        return [f"p_{name}" for name in self.classes]
+
+    def prediction_table(self, logits: Tensor, runners_up: int) -> dict[str, list[object]]:
+        """Every class's probability, in place of runners-up."""
+        probabilities = self.probabilities(logits).cpu()
+        decided = self.decide({"probabilities": probabilities})
+        return {
+            "label": [*as_text(decided["labels"].numpy(), self.classes)],
+            "confidence": decided["confidence"].tolist(),
+            **dict(zip(self.probability_columns(), probabilities.T.tolist(), strict=True)),
+        }
 
     def decision_thresholds(self) -> list[float]:
         return self.thresholds.tolist()

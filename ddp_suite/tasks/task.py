@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ddp_suite.data.loader import Batch
 from ddp_suite.errors import UserError
 from ddp_suite.models.outputs import logits_of
+from ddp_suite.tasks.loss import CrossEntropy
 from ddp_suite.tasks.metrics import Metric
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -42,6 +43,15 @@ class Task(nn.Module):
             if name in (*self.higher_is_better(), "count") or not re.fullmatch(r"\w+", str(name)):
                 raise UserError(f"task.metrics.{name} needs a name of its own, of letters, digits and _.")
 
+    @property
+    def needs_logits(self) -> bool:
+        """Whether `probabilities` is known to apply a softmax or a sigmoid of its own."""
+        return False
+
+    def default_loss(self) -> Loss:
+        """Where no `loss` is given."""
+        return CrossEntropy()
+
     def logits(self, output: object) -> Tensor:
         """In float32, from a model's tensor, tuple, dictionary or object."""
         return logits_of(output, len(self.classes)).float()
@@ -69,6 +79,24 @@ class Task(nn.Module):
         and with `confidence` and `loss` predictions.csv.
         """
         raise NotImplementedError
+
+    def apply_metric(self, metric: Metric, predictions: dict[str, Tensor], targets: Tensor) -> float:
+        """One of `task.metrics`, on copies, since it may change what it is given."""
+        return metric(predictions["probabilities"].clone(), targets.clone())
+
+    def probability_columns(self) -> list[str]:
+        """Of predictions.csv, if one confidence cannot tell the classes' probabilities."""
+        return []
+
+    def prediction_table(self, logits: Tensor, runners_up: int) -> dict[str, list[object]]:
+        """The columns that `predict` writes for a batch: by default each image's likeliest classes."""
+        top = self.probabilities(logits).cpu().topk(min(1 + runners_up, len(self.classes)))
+        columns: dict[str, list[object]] = {}
+        for place, (labels, shares) in enumerate(zip(top.indices.T, top.values.T, strict=True), 1):
+            suffix = f"_{place}" if place > 1 else ""
+            columns[f"label{suffix}"] = [self.classes[label] for label in labels.tolist()]
+            columns[f"confidence{suffix}"] = shares.tolist()
+        return columns
 
     def decision_thresholds(self) -> list[float] | None:
         """For an exported model's metadata, if a class is not simply the likeliest."""

@@ -38,7 +38,7 @@ def _read_requests(requests: "queue.Queue[Request | None]") -> None:
         requests.put((path, destination))
     for path in followed:
         with suppress(JobError):
-            RunFolder(path).close_if_abandoned("failed", "The run's process ended without a word.")
+            RunFolder(path).close_if_abandoned()
             if SweepFolder(path).read().get("status") == "running":
                 SweepFolder(path).update(status="interrupted")
     requests.put(None)

@@ -35,5 +35,5 @@ class Points:
         self._send([p for p in self.in_place(points) if (p.key, p.timestamp) not in self._times])
 
     def in_place(self, finals: list[Metric]) -> list[Metric]:
-        """The first release sent finals at their last step, and the highest step is the one that counts."""
+        """MLflow shows the value with the highest step, and a run may have finals at a step above 0."""
         return [Metric(p.key, p.value, p.timestamp, self._last_step.get(p.key, 0)) for p in finals]

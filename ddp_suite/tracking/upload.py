@@ -30,7 +30,7 @@ def upload_runs(runs: list[RunFolder], values: dict[str, str]) -> None:
     named = values.get("mlflow.tracking_uri") or os.environ.get(URI_VARIABLE)
     for run in runs:
         try:
-            run.close_if_abandoned("failed", "The run's process ended without a word.")
+            run.close_if_abandoned()
             run.warn_of_lost_records()
             store = Store(_destination(run, named, values.get("mlflow.experiment")))
             is_whole = sender.open_sender(run.path, store).send()

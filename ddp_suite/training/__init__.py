@@ -1,8 +1,8 @@
 """The loop, gradient sync, schedules, metrics and checkpoints."""
 
+from ddp_suite.tasks.loss import BinaryCrossEntropy, CrossEntropy
 from ddp_suite.training.callback import Callback
 from ddp_suite.training.exact import ExactSync
-from ddp_suite.training.loss import BinaryCrossEntropy, CrossEntropy
 from ddp_suite.training.schedules import constant, cosine, exponential, one_cycle, step
 from ddp_suite.training.sync import AllReduceSync, DdpSync
 from ddp_suite.training.trainer import Trainer

@@ -1,37 +1,51 @@
 """The points at which a run calls out."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from ddp_suite.errors import UserError
 from ddp_suite.runs.records import Record, Result
 from ddp_suite.training.checkpoint import Weights
 
-if TYPE_CHECKING:
-    from ddp_suite.training.trainer import Trainer
+_Hook = TypeVar("_Hook", bound=Callable[..., None])
+
+
+def passive(hook: _Hook) -> _Hook:
+    """Marks an `on_step` that never calls `request_stop`, or an `on_record` that reads no checkpoint.
+
+    For any other, the ranks vote on stopping after every step, and checkpoints are waited for.
+    """
+    vars(hook)["is_passive"] = True
+    return hook
+
+
+def is_passive(hook: object) -> bool:
+    return bool(getattr(hook, "is_passive", False))
 
 
 class Callback:
-    """Override what you need. Records hold figures for all ranks together."""
+    """Override what you need. `trainer` is the `Trainer`. Records hold figures for all ranks together."""
 
     every_rank: ClassVar[bool] = False
     """Callbacks run on rank 0 only. One that changes the model or its optimizer must run on every rank."""
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: Any) -> None:
         """After `load_state_dict`, if the run is resumed."""
 
-    def on_step(self, trainer: "Trainer") -> None:
+    @passive
+    def on_step(self, trainer: Any) -> None:
         """After every optimizer step. Reading a tensor's value here stalls a GPU."""
 
-    def on_record(self, trainer: "Trainer", record: Record) -> None:
-        """With each line of metrics.jsonl: its `kind` is `step`, `epoch` or `final`."""
+    @passive
+    def on_record(self, trainer: Any, record: Record) -> None:
+        """With each line of metrics.jsonl whose `kind` is `step`, `epoch` or `final`."""
 
-    def on_training_end(self, trainer: "Trainer") -> None:
+    def on_training_end(self, trainer: Any) -> None:
         """After the last step, and before the best weights are tested."""
 
-    def on_end(self, trainer: "Trainer", result: Result) -> None:
+    def on_end(self, trainer: Any, result: Result) -> None:
         """However the run ended, unless it was killed outright. An error here costs a warning."""
 
     def scored_weights(self, weights: Weights) -> Weights:
@@ -50,18 +64,8 @@ class Monitoring(Callback):
     """One that judges epochs by a metric, which is checked before the run starts."""
 
     monitor: str
-    needs_the_metric: ClassVar[bool] = True
-    """Else it can do without a val split."""
-
-
-class BestPicking(Monitoring):
-    """The one that writes best.pt."""
-
-    needs_the_metric = False
-
-    def takes_as_best(self, trainer: "Trainer", record: Record) -> bool:
-        """Whether this epoch is the best so far, before or after `on_record`."""
-        raise NotImplementedError
+    picks_best: ClassVar[bool] = False
+    """Whether it writes best.pt. It is then called first, and must be able to do without a val split."""
 
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]

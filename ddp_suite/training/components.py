@@ -14,19 +14,23 @@ from torch.optim import Optimizer
 from ddp_suite.backends import Backend
 from ddp_suite.backends.runtime import Runtime
 from ddp_suite.backends.sync_batchnorm import synchronised_classes
+from ddp_suite.checking import settings
 from ddp_suite.data.augment import Augment
 from ddp_suite.data.labels import strata
 from ddp_suite.data.loader import Batch, Loader
 from ddp_suite.data.order import MicroBatch, Order
 from ddp_suite.data.prepared import PreparedData
-from ddp_suite.data.randomness import Indices
+from ddp_suite.data.randomness import Indices, Purpose, generator_seed
 from ddp_suite.data.uploading import to_device
 from ddp_suite.errors import UserError, some
 from ddp_suite.launch.world import World
 from ddp_suite.models.export import example_input
 from ddp_suite.models.trial import in_working_layout, try_model
-from ddp_suite.tasks import Classification, MultiLabel, Task
-from ddp_suite.training.callback import BestPicking, Callback, Monitoring, check_hooks
+from ddp_suite.runs.job import Job
+from ddp_suite.tasks import Metric, Task
+from ddp_suite.tasks.task import Loss
+from ddp_suite.training.callback import Callback, Monitoring, check_hooks
+from ddp_suite.training.checkpoint import Checkpoint
 from ddp_suite.training.optimizers import OptimizerFactory, task_parameters
 from ddp_suite.training.schedules import Schedule, ScheduleSettings
 from ddp_suite.training.settings import TrainerSettings
@@ -65,9 +69,16 @@ class Components:
         in_training = {f"train_{name}": scored.get(name, False) for name in self.task.training_metrics}
         return {f"val_{name}": higher for name, higher in scored.items()} | in_training
 
+    @cached_property
+    def metric_names(self) -> set[str]:
+        """All that an epoch's record may have."""
+        of_test = {f"test_{name}" for name in self.higher_is_better}
+        return {*self.monitors, *of_test, "lr", "epoch", "images_per_second", "peak_memory_mib"}
+
     @property
-    def best_picker(self) -> BestPicking | None:
-        return next((each for each in self.callbacks.values() if isinstance(each, BestPicking)), None)
+    def best_picker(self) -> Monitoring | None:
+        monitoring = (each for each in self.callbacks.values() if isinstance(each, Monitoring))
+        return next((each for each in monitoring if each.picks_best), None)
 
     def order(self, ranks: int) -> Order:
         batch_size = self.settings.global_batch_size(ranks)
@@ -117,19 +128,23 @@ class Components:
         if needs_a_value and monitor.startswith("val_") and "val" not in self.data.splits:
             raise UserError(f"{key}={monitor} needs a val split. Set dataset.val_fraction.")
 
-    def check(self, backend: Backend, ranks: int, is_new: bool) -> None:
-        """What can only be known with the data and the model at hand."""
+    def load_weights(self, checkpoint: Checkpoint) -> None:
+        """To resume from it. Under weight averaging, the ones that train are not its `model`."""
+        self.model.load_state_dict(checkpoint["training"].get("model", checkpoint["model"]))
+        self.task.load_state_dict(checkpoint.get("task", self.task.state_dict()))
+
+    def check(self, job: Job, backend: Backend, ranks: int) -> None:
+        """What needs the data and the model at hand. It also settles the layout and the precision."""
         self.micro_batches_per_step(ranks)
         self.augment.check(self.data.preprocessing)
-        takes_logits = type(self.task).probabilities in (
-            Classification.probabilities,
-            MultiLabel.probabilities,
-        )
-        own_logits = self.task.logits if is_new and takes_logits else None
+        # A stored run of a model that gives probabilities must still resume.
+        own_logits = self.task.logits if self.task.needs_logits and not job.has_checkpoint else None
         intensity = try_model(
             self.model, self.data.preprocessing, len(self.data.classes), backend, own_logits
         )
         backend.auto_is_fp32 = intensity < backend.hardware.least_intensity_for_16_bits
+        if job.has_checkpoint and job.earlier["backend"]:
+            backend.auto_is_fp32 = job.earlier["backend"]["precision"] == "fp32"
         if backend.sync_batchnorm and ranks > 1:
             synchronised_classes(self.model)
         if any(True for _ in self.task.parameters()):
@@ -141,7 +156,7 @@ class Components:
         for name, callback in self.callbacks.items():
             check_hooks(f"callbacks.{name}", callback)
             if isinstance(callback, Monitoring):
-                self.check_monitor(f"callbacks.{name}.monitor", callback.monitor, callback.needs_the_metric)
+                self.check_monitor(f"callbacks.{name}.monitor", callback.monitor, not callback.picks_best)
 
     def _freeze_what_gets_no_gradient(self, runtime: Runtime) -> None:
         """Weight decay would wear down a teacher that runs under `no_grad`, and DDP would wait for it."""
@@ -155,3 +170,24 @@ class Components:
             log.info("Not trained, since the loss gives them no gradient: %s.", some(unused, 3))
         for name in unused:
             own[name].requires_grad_(False)
+
+
+def trainer_settings(job: Job) -> TrainerSettings:
+    """A resumed run keeps its global batch, whatever the rank count is now. Given weights are scored."""
+    section = dict(job.config["trainer"])
+    if job.has_checkpoint:
+        section |= {"batch_size": job.earlier["batch_size"], "batch_size_per_rank": None}
+    if job.config["weights"]:
+        section["eval_at_start"] = True
+    return settings(TrainerSettings, "trainer", section)
+
+
+def seed_initial_weights(seed: int) -> None:
+    Runtime().seed(generator_seed(seed, Purpose.WEIGHTS))
+
+
+def set_up_task(task: object, loss: Loss, metrics: dict[str, Metric], data: PreparedData) -> None:
+    if not isinstance(task, Task):
+        raise UserError(f"task must be a subclass of ddp_suite.tasks.Task, not {type(task).__name__}.")
+    largest = max((len(images) for name, images in data.splits.items() if name != "train"), default=0)
+    task.setup(data.classes, loss, metrics, largest)

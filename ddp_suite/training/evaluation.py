@@ -1,10 +1,13 @@
 """Scoring weights: every image once, and the same answer on any number of ranks."""
 
+import copy
 import itertools
 import math
 import mmap
 from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,12 +16,15 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ddp_suite.backends.runtime import Runtime
+from ddp_suite.backends.transfers import are_finite
 from ddp_suite.data.loader import Batch, Loader
 from ddp_suite.data.order import MicroBatch, evaluation_batches
 from ddp_suite.data.randomness import Indices
 from ddp_suite.launch.world import World
 from ddp_suite.runs.records import Metrics
 from ddp_suite.tasks import Task
+from ddp_suite.training.checkpoint import Weights
+from ddp_suite.training.components import Components
 
 _Arrays = dict[str | None, NDArray[Any]]
 """The task's predictions by name, and the targets under None."""
@@ -39,7 +45,7 @@ class Score:
         return self.targets.numpy(), self.predictions["labels"].numpy()
 
 
-class Passes:
+class EvalLoader:
     """This rank's batches of a split. Its workers stay from one pass to the next, until `close`."""
 
     def __init__(self, loader: Loader, batch_size: int, world: World) -> None:
@@ -59,7 +65,7 @@ class Passes:
 
 @torch.no_grad()
 def forward_passes(
-    model: nn.Module, task: Task, passes: Passes, runtime: Runtime
+    model: nn.Module, task: Task, passes: EvalLoader, runtime: Runtime
 ) -> Iterator[tuple[Indices, Tensor, Tensor]]:
     """Samples, logits and targets of this rank's batches. `model` is in evaluation mode."""
     for micro_batch, batch in passes:
@@ -70,9 +76,11 @@ def forward_passes(
 
 
 @torch.no_grad()
-def score(model: nn.Module, task: Task, passes: Passes, runtime: Runtime, calibrates: bool = False) -> Score:
+def score(
+    model: nn.Module, task: Task, passes: EvalLoader, runtime: Runtime, calibrates: bool = False
+) -> Score:
     """`model` is the same on every rank. Every rank gets the metrics, and what the task has calibrated."""
-    world, own = runtime.world, _Kept(passes.micro_batches)
+    world, own = runtime.world, _Predictions(passes.micro_batches)
     for _, logits, targets in forward_passes(model, task, passes, runtime):
         own.add(targets, *task.evaluation_step(logits, targets))
     found = Score({})
@@ -87,7 +95,7 @@ def score(model: nn.Module, task: Task, passes: Passes, runtime: Runtime, calibr
     return replace(found, metrics=world.broadcast(found.metrics))
 
 
-class _Kept:
+class _Predictions:
     """What one rank keeps of its batches, in tensors that are made once.
 
     A small tensor for each batch would sit in the memory that its logits have just freed, and the next
@@ -143,11 +151,83 @@ def _score_split(task: Task, losses: list[float], arrays: _Arrays, calibrates: b
         if calibrates:
             task.calibrate(predictions, targets)
         predictions |= task.decide(predictions)
-        labels = predictions.get("labels") if task.is_multilabel else None
         metrics |= {name: float(value) for name, value in task.score(predictions, targets).items()}
         for name, metric in task.metrics.items():
-            metrics[name] = metric(predictions["probabilities"].clone(), targets.clone(), labels)
-    kept = {
-        key: values for key, values in predictions.items() if key != "probabilities" or task.is_multilabel
+            metrics[name] = task.apply_metric(metric, predictions, targets)
+    if not task.probability_columns():
+        predictions.pop("probabilities", None)
+    return Score(metrics | {"count": len(targets)}, targets, predictions)
+
+
+class Diverged(Exception):
+    pass
+
+
+class Evaluator:
+    """Holds a plain copy of the model with rank 0's weights, so a logged score is the saved file's."""
+
+    def __init__(self, components: Components, runtime: Runtime) -> None:
+        self._runtime, self._task = runtime, components.task
+        self._model = runtime.place(copy.deepcopy(components.model)).eval().requires_grad_(False)
+        batch_size = components.settings.evaluation_batch_size(
+            components.order(runtime.world.size).batch_size
+        )
+        self._passes: dict[str, EvalLoader] = {
+            split: EvalLoader(
+                components.data.loader(split, runtime.device, runtime.cores), batch_size, runtime.world
+            )
+            for split in ("val", "test")
+            if split in components.data.splits
+        }
+        self.step: int | None = None
+        """When it last adopted weights."""
+        # Some buffers, such as attention masks, are meant to be infinite.
+        self._finite_keys = list(compress(self.weights, are_finite(self.weights.values())))
+
+    @property
+    def weights(self) -> Weights:
+        return self._model.state_dict()
+
+    @contextmanager
+    def keeping_workers(self) -> Iterator[None]:
+        """Score within this, which ends the loaders' workers."""
+        try:
+            yield
+        finally:
+            for passes in self._passes.values():
+                passes.close()
+
+    def standard_model(self) -> nn.Module:
+        """A copy on the CPU, free of this runtime's speed-ups."""
+        return Runtime().place(copy.deepcopy(self._model))
+
+    def adopt(self, weights: Weights | None, step: int) -> None:
+        """Every rank calls this, and gets the weights that rank 0 gave."""
+        if weights and self._runtime.world.is_leader:
+            self._model.load_state_dict(weights)
+        own = self.weights
+        self._runtime.broadcast(own.values())
+        values = [*(own[key] for key in self._finite_keys), *self._task.parameters()]
+        if not all(are_finite(values)):
+            raise Diverged("The weights are no longer finite")
+        self.step = step
+
+    def score(self, *splits: str) -> dict[str, Score]:
+        """Of those splits that the data has."""
+        scores = {
+            split: score(
+                self._model, self._task, self._passes[split], self._runtime, calibrates=split == "val"
+            )
+            for split in splits
+            if split in self._passes
+        }
+        for split, found in scores.items():
+            if not math.isfinite(found.metrics["loss"]):
+                raise Diverged(f"The {split} loss is {found.metrics['loss']}")
+        return scores
+
+
+def as_metrics(scores: dict[str, Score]) -> Metrics:
+    return {
+        f"{split}_{k}": v for split, found in scores.items() for k, v in found.metrics.items() if k != "count"
     }
-    return Score(metrics | {"count": len(targets)}, targets, kept)

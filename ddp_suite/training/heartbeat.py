@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ddp_suite.launch.world import World
 from ddp_suite.runs.records import Metrics
-from ddp_suite.training.meter import Meter
+from ddp_suite.training.progress import Meter
 
 _SECONDS_BETWEEN_BEATS = 1.0
 

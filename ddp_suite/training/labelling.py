@@ -1,22 +1,19 @@
 """Labelling files with a trained model."""
 
-from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import nn
 
 from ddp_suite.backends.runtime import Runtime
 from ddp_suite.data import FileImages, Preprocessing, Source
 from ddp_suite.data.cache import find_broken
-from ddp_suite.data.labels import as_text
 from ddp_suite.data.prepared import PreparedData
 from ddp_suite.data.readers.listing import DiskFolder
 from ddp_suite.errors import UserError
 from ddp_suite.runs.logs import log
 from ddp_suite.tasks import Task
-from ddp_suite.training.evaluation import Passes, forward_passes
-from ddp_suite.training.predictions import probability_columns
+from ddp_suite.training.evaluation import EvalLoader, forward_passes
 
 
 def files_to_label(place: Path, skip_broken: bool, preprocessing: Preprocessing) -> FileImages:
@@ -49,38 +46,21 @@ def label_files(
     batch_size: int,
     runners_up: int,
 ) -> list[list[object]]:
-    """A table with its header: each file's likeliest classes, or for several labels every class."""
-    count = min(1 + runners_up, len(task.classes))
-    further = [f"{column}_{place}" for place in range(2, count + 1) for column in ("label", "confidence")]
-    further = probability_columns(task.classes) if task.is_multilabel else further
-    rows: list[list[object]] = [["path", "label", "confidence", *further]]
+    """A table with its header."""
+    header: list[object] = []
+    rows: list[list[object]] = []
     data = PreparedData(Source(task.classes, files), {"input": files}, preprocessing)
-    loader, model = data.loader("input", runtime.device, runtime.cores), runtime.place(model)
-    with closing(Passes(loader, batch_size, runtime.world)) as passes:
-        for samples, logits, _ in forward_passes(model, task.to(runtime.device), passes, runtime):
-            probabilities = task.probabilities(logits).cpu()
-            found = (
-                _every_class(task, probabilities)
-                if task.is_multilabel
-                else _likeliest(task, probabilities, count)
-            )
-            for sample, cells in zip(samples, found, strict=True):
-                rows.append(
-                    [files.path(sample), *(round(c, 6) if isinstance(c, float) else c for c in cells)]
-                )
-    return rows
+    loader = EvalLoader(data.loader("input", runtime.device, runtime.cores), batch_size, runtime.world)
+    with closing(loader):
+        for samples, logits, _ in forward_passes(
+            runtime.place(model), task.to(runtime.device), loader, runtime
+        ):
+            columns = task.prediction_table(logits, runners_up)
+            header = ["path", *columns]
+            for sample, *cells in zip(samples, *columns.values(), strict=True):
+                rows.append([files.path(sample), *map(_rounded, cells)])
+    return [header, *rows]
 
 
-def _likeliest(task: Task, probabilities: Tensor, count: int) -> Iterator[list[object]]:
-    top = probabilities.topk(count)
-    for labels, shares in zip(top.indices.tolist(), top.values.tolist(), strict=True):
-        yield [
-            cell for label, share in zip(labels, shares, strict=True) for cell in (task.classes[label], share)
-        ]
-
-
-def _every_class(task: Task, probabilities: Tensor) -> Iterator[list[object]]:
-    decided = task.decide({"probabilities": probabilities})
-    labels, confidences = as_text(decided["labels"].numpy(), task.classes), decided["confidence"].tolist()
-    for label, confidence, shares in zip(labels, confidences, probabilities.tolist(), strict=True):
-        yield [label, confidence, *shares]
+def _rounded(cell: object) -> object:
+    return round(cell, 6) if isinstance(cell, float) else cell

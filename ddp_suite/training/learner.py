@@ -20,8 +20,8 @@ from ddp_suite.tasks import Task
 from ddp_suite.training.added_groups import AddedGroups
 from ddp_suite.training.checkpoint import TrainingState
 from ddp_suite.training.components import Components
-from ddp_suite.training.meter import Meter
 from ddp_suite.training.optimizers import group_steps, load_optimizer_state, start_momentum_at_zero
+from ddp_suite.training.progress import Meter
 from ddp_suite.training.stopwatch import Stopwatch
 from ddp_suite.training.sync import DdpSync
 

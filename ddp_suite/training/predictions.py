@@ -1,15 +1,16 @@
 """What a model said of each image: predictions.csv, and its worst mistakes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ddp_suite.data.labels import as_text, class_counts
 from ddp_suite.data.prepared import PreparedData
+from ddp_suite.data.randomness import Indices
 from ddp_suite.runs.files import write_csv
+from ddp_suite.tasks import Task
 from ddp_suite.training.evaluation import Score
 
 _MISTAKES = 16
@@ -20,40 +21,24 @@ def _by_image(scores: Mapping[str, Score]) -> dict[str, Score]:
     return {split: s for split, s in scores.items() if {"labels", "confidence", "loss"} <= set(s.predictions)}
 
 
-def probability_columns(classes: list[str]) -> list[str]:
-    return [f"p_{name}" for name in classes]
-
-
-def write_predictions(
-    folder: Path, scores: Mapping[str, Score], data: PreparedData, classes: list[str]
-) -> None:
-    """Multi-label ones also have each class's probability, since one confidence cannot tell them."""
-
-    def rows(split: str, score: Score) -> Iterator[list[object]]:
-        labels, found = score.true_and_predicted() or (), score.predictions
-        figures = [
-            found["confidence"],
-            found["loss"],
-            *found.get("probabilities", torch.empty(0, 0)).unbind(1),
-        ]
-        texts = [data.source.splits()[split].names(), *(as_text(own, classes) for own in labels)]
+def write_predictions(folder: Path, scores: Mapping[str, Score], data: PreparedData, task: Task) -> None:
+    rows: list[list[object]] = []
+    for split, score in _by_image(scores).items():
+        found = score.predictions
+        texts = [as_text(labels, task.classes) for labels in score.true_and_predicted() or ()]
+        figures = [found["confidence"], found["loss"]]
+        if task.probability_columns():
+            figures += found["probabilities"].unbind(1)
         # As NumPy's floats, which print with just the digits that tell them apart.
-        return ([split, *cells] for cells in zip(*texts, *(own.numpy() for own in figures), strict=True))
-
-    if scores := _by_image(scores):
-        header = ["split", "image", "true", "label", "confidence", "loss"]
-        header += (
-            probability_columns(classes)
-            if any("probabilities" in s.predictions for s in scores.values())
-            else []
-        )
-        write_csv(
-            folder / "predictions.csv", [header, *(r for entry in scores.items() for r in rows(*entry))]
-        )
+        columns = [data.source.splits()[split].names(), *texts, *(own.numpy() for own in figures)]
+        rows += ([split, *cells] for cells in zip(*columns, strict=True))
+    if rows:
+        header = ["split", "image", "true", "label", "confidence", "loss", *task.probability_columns()]
+        write_csv(folder / "predictions.csv", [header, *rows])
 
 
 def mistakes(
-    scores: Mapping[str, Score], data: PreparedData, classes: list[str]
+    scores: Mapping[str, Score], images_of: Callable[[str, Indices], Tensor], classes: list[str]
 ) -> dict[str, list[tuple[Tensor, str]]]:
     """By a title for each split: the wrong images with the highest loss, as inputs with captions."""
     sections = {}
@@ -62,7 +47,7 @@ def mistakes(
         is_wrong = (true != said).reshape(len(true), -1).any(axis=1)
         worst = np.argsort(-score.predictions["loss"].numpy(), kind="stable")
         worst = (worst[is_wrong[worst]] if is_wrong.any() else worst)[:_MISTAKES]
-        batch = data.batch_on_cpu(split, worst)
+        images = images_of(split, worst)
         confidences = score.predictions["confidence"][worst].tolist()
         captions = [
             f"true: {right or 'none'}\nsaid: {guess or 'none'}\n{confidence:.0%} sure"
@@ -73,7 +58,7 @@ def mistakes(
         title = (
             f"the worst of {is_wrong.sum():,} mistakes" if is_wrong.any() else "no mistakes; the least sure"
         )
-        sections[f"{split}: {title} in {len(true):,} images"] = list(zip(batch.images, captions, strict=True))
+        sections[f"{split}: {title} in {len(true):,} images"] = list(zip(images, captions, strict=True))
     return sections
 
 

@@ -1,40 +1,48 @@
 """The training loop."""
 
-import math
+import numbers
 import signal
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ddp_suite.backends.runtime import Runtime
 from ddp_suite.data.loader import Batch
 from ddp_suite.data.order import MicroBatch
+from ddp_suite.data.preprocessing import Preprocessing
+from ddp_suite.data.randomness import Indices
 from ddp_suite.errors import JobError, UserError
 from ddp_suite.launch.signals import StopRequest
+from ddp_suite.launch.watchdog import Sign
 from ddp_suite.runs.config import Config
 from ddp_suite.runs.folder import RunFolder
-from ddp_suite.runs.records import Metrics, Record, Result, Status, blank_result
+from ddp_suite.runs.logs import log
+from ddp_suite.runs.outcome import Outcome
+from ddp_suite.runs.records import Kind, Metrics, Record, Result, blank_result
 from ddp_suite.tasks import Task
-from ddp_suite.training.checkpoint import Checkpoint, TrainingState, load_checkpoint, weights_hash
+from ddp_suite.training.added_groups import refuse_groups_on_one_rank
+from ddp_suite.training.callback import Callback, is_passive
+from ddp_suite.training.checkpoint import Checkpoint, TrainingState, Weights, loadable, weights_hash
+from ddp_suite.training.checkpointer import Checkpointer
 from ddp_suite.training.components import Components
-from ddp_suite.training.evaluation import Score
-from ddp_suite.training.evaluator import Diverged, Evaluator, as_metrics
+from ddp_suite.training.evaluation import Diverged, Evaluator, Score, as_metrics
 from ddp_suite.training.heartbeat import Heartbeat, RankStatus, Throughput
-from ddp_suite.training.hooks import call, call_at_the_end, is_users
 from ddp_suite.training.learner import Learner
-from ddp_suite.training.meter import Meter
 from ddp_suite.training.optimizers import learning_rates
 from ddp_suite.training.predictions import write_predictions
-from ddp_suite.training.progress import Progress
+from ddp_suite.training.progress import Meter, Progress, Timetable
 from ddp_suite.training.recorder import Recorder
-from ddp_suite.training.saver import Saver
-from ddp_suite.training.writer import CheckpointWriter
+
+_Batches = Iterator[tuple[MicroBatch, Batch]]
 
 
 @dataclass(frozen=True)
@@ -51,285 +59,412 @@ class Run:
 
 
 class _Interrupted(Exception):
-    pass
+    def __init__(self, number: int) -> None:
+        self.signal = number
+        self.cause = "trainer.time_limit" if number == signal.SIGALRM else signal.Signals(number).name
 
 
 class Trainer:
-    """Callbacks may rely on the properties, `request_stop` and `save_weights`."""
+    """All that is public here is for callbacks, ours and the user's alike, but for `fit` and `end`."""
 
     def __init__(self, components: Components, runtime: Runtime, run: Run) -> None:
-        self.components, self.runtime, self.run, self.settings = components, runtime, run, components.settings
-        world, state = runtime.world, run.resumed_state
-        self.order = components.order(world.size)
-        planned_steps = self.settings.epochs * self.order.steps_per_epoch
-        self.total_steps = min(planned_steps, self.settings.max_steps or planned_steps)
-        self.progress = Progress.from_state(state["progress"]) if state else Progress()
-        self.evaluator = Evaluator(components, runtime)
-        self.learner = Learner(components, runtime, state)
-        self.heartbeat = Heartbeat(world, self.progress.step)
-        self.recorder = Recorder(run.folder, run.result, self.progress, world)
-        self.callbacks = {
-            name: c for name, c in components.callbacks.items() if world.is_leader or c.every_rank
-        }
-        for name, callback in self.callbacks.items():
-            if state and name in state["callbacks"]:
-                callback.load_state_dict(state["callbacks"][name])
-        self.final_scores: dict[str, Score] = {}
+        self._components = components
+        self._settings = components.settings
+        self._runtime = runtime
+        self._world = runtime.world
+        self._run = run
+        state = run.resumed_state
+        self._timetable = Timetable(self._settings, components.order(self._world.size).steps_per_epoch)
+        self._progress = Progress.from_state(state["progress"]) if state else Progress()
+        self._evaluator = Evaluator(components, runtime)
+        self._learner = Learner(components, runtime, state)
+        self._heartbeat = Heartbeat(self._world, self.step)
+        self._recorder = Recorder(run.folder, run.result, self._progress, self._world)
+        self._checkpointer = Checkpointer(run.folder, self._settings, runtime, self.step if state else None)
+        self._callbacks = self._own_callbacks(state["callbacks"] if state else {})
+        self._first_step = self.step + 1
         self._wants_stop = False
-        self.writer = CheckpointWriter(run.folder, runtime, self.progress.step if state else None)
-        self.saver = Saver(
-            components,
-            run.config,
-            runtime.precision,
-            world,
-            self.progress,
-            self.learner,
-            self.evaluator,
-            self.callbacks,
-            self.writer,
-        )
-        self._is_cut_short = self.total_steps < planned_steps
-        self._first_step = self.progress.step + 1
-        # Agreeing on a stop costs a message, so it is done at every step only if a user's code may ask.
-        self._may_stop_at_any_step = world.any(any(is_users(c, "on_step") for c in self.callbacks.values()))
+        self._has_ended = False
+        # Agreeing on a stop costs a message, so it is done at every step only if a callback may ask.
+        may_ask = not all(is_passive(callback.on_step) for callback in self._callbacks.values())
+        self._may_stop_at_any_step = self._world.any(may_ask)
+        self.best_step: int | None = None
+        """When this process last saved best.pt."""
+        self.final_scores: dict[str, Score] = {}
+        """Of the best weights, by split, from the `final` record on."""
 
     @property
     def model(self) -> nn.Module:
         """The one that trains, without any wrapper."""
-        return self.learner.model
+        return self._learner.model
 
     @property
     def task(self) -> Task:
-        return self.learner.task
+        return self._learner.task
 
     @property
     def optimizer(self) -> Optimizer:
-        return self.learner.optimizer
+        return self._learner.optimizer
+
+    @property
+    def device(self) -> torch.device:
+        return self._runtime.device
+
+    @property
+    def rank(self) -> int:
+        return self._world.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._world.size
+
+    @property
+    def classes(self) -> list[str]:
+        return self._components.data.classes
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self._components.data.preprocessing
+
+    @property
+    def folder(self) -> Path:
+        return self._run.folder.path
 
     @property
     def step(self) -> int:
         """Optimizer steps so far."""
-        return self.progress.step
+        return self._progress.step
 
     @property
-    def rank(self) -> int:
-        return self.runtime.world.rank
+    def total_steps(self) -> int:
+        return self._timetable.total_steps
 
     @property
-    def world_size(self) -> int:
-        return self.runtime.world.size
+    def epoch(self) -> int:
+        """The one that the latest step belongs to, from 1."""
+        return self._timetable.epoch_of(self.step)
 
     @property
-    def classes(self) -> list[str]:
-        return self.components.data.classes
+    def total_epochs(self) -> int:
+        return self._settings.epochs
 
     @property
-    def folder(self) -> Path:
-        return self.run.folder.path
+    def result(self) -> Result:
+        """result.json as it stands."""
+        return self._recorder.result
 
-    def fit(self) -> Result:
-        """Train to the end, or until stopped. Every rank calls this and gets the same status."""
-        self.recorder.update({"status": "running"})
-        call(self, "on_start")
-        self.saver.callback_states()  # One that cannot be saved is refused now, and not after an epoch.
-        if self.run.resumed_state:
-            self.learner.restore_added_groups(self.run.resumed_state)
-        try:
-            with self.evaluator.keeping_workers():
-                self._train()
-                self.writer.wait()
-                self._update_result({})
-                self.saver.adopt_latest()
-                call(self, "on_training_end")
-                self._test()
-        except _Interrupted as stop:
-            self.writer.wait()
-            cause = (
-                "trainer.time_limit" if stop.args[0] == signal.SIGALRM else signal.Signals(stop.args[0]).name
-            )
-            return self.end("interrupted", f"Stopped by {cause} at step {self.progress.step}.", stop.args[0])
-        except Diverged as error:
-            self.writer.wait()
-            return self.end("diverged", f"{error}. Try a lower optimizer.lr, or trainer.clip_grad_norm.")
-        finally:
-            with suppress(JobError):  # After an error, that is the one to show.
-                self.writer.wait()
-        # A signal that came too late to interrupt this run must still stop its sweep.
-        return self.end(
-            "finished", stop_signal=max(self.runtime.world.all_gather(self.run.stop.signal)) or None
-        )
+    @property
+    def running(self) -> Metrics:
+        """This epoch's means so far, the speed and the memory. They are renewed about once a second."""
+        return self._progress.epoch_meter.means() | {
+            "images_per_second": self._heartbeat.steady.images_per_second,
+            "peak_memory_mib": self._heartbeat.peak_memory_mib,
+        }
 
-    def end(self, status: Status, error: str | None = None, stop_signal: int | None = None) -> Result:
-        result = self._update_result({"status": status, "error": error, "signal": stop_signal})
-        call_at_the_end(self, result)
-        return result
+    def higher_is_better(self, monitor: str) -> bool:
+        return self._components.monitors[monitor]
+
+    def images(self, split: str, samples: Sequence[int] | Indices) -> Tensor:
+        """On the CPU, as the model gets them, with no augmentation."""
+        return self._components.data.images(split, np.asarray(samples))
+
+    def scored_model(self) -> nn.Module:
+        """A plain copy on the CPU, with the weights that were scored last. At the end those are the best."""
+        return self._evaluator.standard_model()
 
     def request_stop(self) -> None:
         """Finish early, as if this were the last step. Any rank may ask."""
         self._wants_stop = True
 
-    def save_weights(self, name: str, **details: Any) -> None:
+    def log(self, name: str, value: float | Tensor) -> None:
+        """Record a number at this step, in metrics.jsonl, MLflow and TensorBoard. Rank 0's counts."""
+        if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Real)):
+            raise UserError(f"trainer.log({name!r}, ...) takes one number, not {str(value)[:80]}.")
+        if name in self._components.metric_names:
+            raise UserError(f"ddp-suite logs {name} itself. Give trainer.log another name.")
+        if self._has_ended:
+            raise UserError(
+                f"trainer.log({name!r}, ...) comes too late in on_end. Log with the final record."
+            )
+        self._recorder.log(str(name), value, self.epoch)
+
+    def save_weights(self, name: str, record: Record | None = None, wait: bool = True) -> None:
         """Write the weights that would be scored now to `checkpoints/<name>.pt`. Only rank 0 writes."""
         name = name.removesuffix(".pt")
         if name in ("last", "previous"):
             raise UserError(
                 f"save_weights({name!r}) would replace what the run resumes from. Use another name."
             )
-        self.saver.save_weights(name, cast(Checkpoint, details))
-        self.writer.wait()
+        if name == "best":
+            self.best_step = self.step
+        if self._world.is_leader:
+            self._checkpointer.save(name, self._checkpoint() | (Checkpoint(record=record) if record else {}))
+        if wait:
+            self._checkpointer.wait()
+
+    def fit(self) -> Outcome:
+        """Train to the end, or until stopped. Every rank calls this, and gets the same outcome."""
+        self._start()
+        try:
+            with self._evaluator.keeping_workers():
+                self._train()
+                self._test()
+            # A signal that came too late to interrupt this run must still stop its sweep.
+            outcome = Outcome(signal=max(self._world.all_gather(self._run.stop.signal)))
+        except _Interrupted as stop:
+            outcome = Outcome("interrupted", f"Stopped by {stop.cause} at step {self.step}.", stop.signal)
+        except Diverged as error:
+            outcome = Outcome("diverged", f"{error}. Try a lower optimizer.lr, or trainer.clip_grad_norm.")
+        except BaseException:
+            with suppress(JobError):  # The first error is the one to show.
+                self._checkpointer.wait()
+            raise
+        self._checkpointer.wait()
+        self._recorder.flush()
+        return outcome
+
+    def end(self, outcome: Outcome) -> None:
+        """After `fit`, or on rank 0 after any rank's failure."""
+        self._has_ended = True
+        self._recorder.close(outcome, self._latest_figures())
+        for name, callback in self._callbacks.items():
+            try:
+                with self._runtime.watchdog.during(f"in callbacks.{name}, at the end"):
+                    callback.on_end(self, self.result)
+            except Exception:  # The run is over, and this cannot change how.
+                log.warning("callbacks.%s failed at the end:\n%s", name, traceback.format_exc().rstrip())
+
+    def _start(self) -> None:
+        self._recorder.update({})
+        self._call("on_start")
+        self._callback_states()  # One that cannot be saved is refused now, and not after an epoch.
+        if self._run.resumed_state:
+            self._learner.restore_added_groups(self._run.resumed_state)
 
     def _train(self) -> None:
-        progress, world, steps_per_epoch = self.progress, self.runtime.world, self.order.steps_per_epoch
-        if progress.step == 0 and self.settings.eval_at_start:
+        if self.step == 0 and self._settings.eval_at_start:
             self._record("epoch", 0, as_metrics(self._validate()))
-        micro_batches = self.components.micro_batches(world, progress.step, self.total_steps)
-        with closing(self.components.training_loader(self.runtime).batches(micro_batches)) as batches:
-            while progress.epoch_meter.count or not self._is_over():
-                epoch_end = (progress.epochs + 1) * steps_per_epoch
-                self.learner.stopwatch.restart()
-                while progress.step < epoch_end and not self._is_over():
-                    self._step(batches)
-                self._close_epoch(is_whole=progress.step == epoch_end)
+        micro_batches = self._components.micro_batches(self._world, self.step, self.total_steps)
+        with closing(self._components.training_loader(self._runtime).batches(micro_batches)) as batches:
+            while self._progress.epoch_meter.count or not self._is_over():
+                self._train_epoch(batches)
+        self._checkpointer.wait()
+        self._recorder.update(self._latest_figures())
+        self._adopt_latest()
+        self._call("on_training_end")
 
     def _is_over(self) -> bool:
-        return self.progress.step >= self.total_steps or self.progress.stopped_early
+        return self.step >= self.total_steps or self._progress.stopped_early
 
-    def _step(self, batches: Iterator[tuple[MicroBatch, Batch]]) -> None:
-        progress, settings, steps_per_epoch = self.progress, self.settings, self.order.steps_per_epoch
-        step = progress.step + 1
-        opens_epoch, closes_epoch = progress.step % steps_per_epoch == 0, step % steps_per_epoch == 0
-        always_logs = step % settings.log_every_steps == 0 or closes_epoch
-        logs = always_logs or step == self.total_steps
-        saves = step % (settings.checkpoint_every_steps or math.inf) == 0
-        exchanges = logs or saves or self.heartbeat.is_due(step)
-        self.learner.stopwatch.begin_step(step, will_be_read=exchanges)
-        self.learner.step(progress.step, batches, measure_norm=logs)
-        rates = learning_rates(self.optimizer) if logs or opens_epoch else {}
-        if opens_epoch:
-            progress.learning_rates = rates
-        progress.step = step
-        call(self, "on_step")
-        if self._may_stop_at_any_step or step == self._first_step:
-            self._agree_on_stopping()
-        self.learner.stopwatch.lap("other")
-        if not (exchanges or progress.stopped_early):
-            return
-        statuses = self._exchange_status()
-        if logs and not always_logs:  # A run that goes on past trainer.max_steps has no such record.
-            self._save_last()
-        if logs:
-            self._log_step(rates)
-        self.learner.stopwatch.lap("other")
-        # After the very last step there is nothing left to interrupt.
-        stop_signal = max(status.signal for status in statuses) if step < self.total_steps else 0
-        if stop_signal or (not closes_epoch and (saves or statuses[0].wants_checkpoint)):
-            self._save_last()
-            self.learner.stopwatch.restart()
-        if stop_signal:
-            raise _Interrupted(stop_signal)
+    def _train_epoch(self, batches: _Batches) -> None:
+        epoch = self._progress.epochs + 1
+        last_step = epoch * self._timetable.steps_per_epoch
+        self._learner.stopwatch.restart()
+        while self.step < last_step and not self._is_over():
+            rates = self._optimize(batches)
+            self._call("on_step")
+            if self._may_stop_at_any_step or self.step == self._first_step:
+                self._agree_on_stopping()
+            self._learner.stopwatch.lap("other")
+            if self._status_is_due(self.step) or self._progress.stopped_early:
+                statuses = self._exchange_status()
+                self._log_if_due(rates)
+                self._save_if_due(statuses)
+                self._stop_if_signalled(statuses)
+        self._close_epoch(epoch, is_whole=self.step == last_step)
+
+    def _optimize(self, batches: _Batches) -> Metrics:
+        """One optimizer step. Returns its learning rates, if they will be recorded."""
+        step = self.step + 1
+        self._learner.stopwatch.begin_step(step, will_be_read=self._status_is_due(step))
+        self._learner.step(self.step, batches, measure_norm=self._timetable.logs(step))
+        self._progress.step = step
+        if self._timetable.opens_epoch(step):
+            self._progress.learning_rates = learning_rates(self.optimizer)
+        return learning_rates(self.optimizer) if self._timetable.logs(step) else {}
 
     def _agree_on_stopping(self) -> None:
-        self.progress.stopped_early |= self.runtime.world.any(self._wants_stop)
+        self._progress.stopped_early |= self._world.any(self._wants_stop)
+
+    def _status_is_due(self, step: int) -> bool:
+        return self._timetable.logs(step) or self._checkpointer.is_due(step) or self._heartbeat.is_due(step)
 
     def _exchange_status(self) -> list[RankStatus]:
-        self.writer.check()
-        progress = self.progress
-        is_out_of_time = time.monotonic() - self.run.started > self.settings.time_limit_seconds()
-        seconds = self.learner.stopwatch.read()
+        self._checkpointer.check()
+        is_out_of_time = time.monotonic() - self._run.started > self._settings.time_limit_seconds()
+        seconds = self._learner.stopwatch.read()
         own = RankStatus(
-            *self.learner.read_meter(),
+            *self._learner.read_meter(),
             seconds=seconds,
-            peak_memory_mib=self.runtime.peak_memory_mib(),
-            signal=self.run.stop.signal or (int(signal.SIGALRM) if is_out_of_time else 0),
-            wants_checkpoint=self.saver.is_overdue,
+            peak_memory_mib=self._runtime.peak_memory_mib(),
+            signal=self._run.stop.signal or (int(signal.SIGALRM) if is_out_of_time else 0),
+            wants_checkpoint=self._checkpointer.is_overdue(),
         )
-        statuses = self.heartbeat.beat(progress.step, own)
+        statuses = self._heartbeat.beat(self.step, own)
+        self._recorder.flush()
         if steps := [status.diverged_at for status in statuses if status.diverged_at]:
             raise Diverged(f"The loss was not finite at step {min(steps)}")
         for status in statuses:
-            progress.epoch_meter += status.meter
-            progress.log_meter += status.meter
-            for phase, spent in status.seconds.items():
-                progress.seconds[phase] = progress.seconds.get(phase, 0) + spent / len(statuses)
+            self._progress.add(status.meter, status.seconds, len(statuses))
         return statuses
 
-    def _log_step(self, rates: Metrics) -> None:
-        metrics = {
-            **self.progress.log_meter.means(),
-            **rates,
-            "grad_norm": self.learner.gradient_norm.item(),
-            "images_per_second": self.heartbeat.recent.images_per_second,
-        }
-        self.progress.log_meter, self.heartbeat.recent = Meter(), Throughput()
-        self._record("step", self.progress.epochs + 1, metrics)
-        self._agree_on_stopping()
+    def _log_if_due(self, rates: Metrics) -> None:
+        if self._timetable.logs_only_as_the_last(self.step):
+            self._save_last_if_behind()
+        if self._timetable.logs(self.step):
+            metrics = self._progress.log_meter.means() | rates
+            metrics["grad_norm"] = self._learner.gradient_norm.item()
+            metrics["images_per_second"] = self._heartbeat.recent.images_per_second
+            self._progress.log_meter = Meter()
+            self._heartbeat.recent = Throughput()
+            self._record("step", self.epoch, metrics)
+            self._agree_on_stopping()
+        self._learner.stopwatch.lap("other")
 
-    def _close_epoch(self, is_whole: bool) -> None:
+    def _save_if_due(self, statuses: list[RankStatus]) -> None:
+        """An epoch's end has a save of its own."""
+        is_due = self._checkpointer.is_due(self.step) or statuses[0].wants_checkpoint
+        if is_due and not self._timetable.closes_epoch(self.step):
+            self._save_last_if_behind()
+            self._learner.stopwatch.restart()
+
+    def _stop_if_signalled(self, statuses: list[RankStatus]) -> None:
+        """After the very last step there is nothing left to interrupt."""
+        number = max(status.signal for status in statuses)
+        if number and self.step < self.total_steps:
+            self._save_last_if_behind()
+            raise _Interrupted(number)
+
+    def _close_epoch(self, epoch: int, is_whole: bool) -> None:
         """A score that only a stop has called for is provisional.
 
         The epoch is then saved as still open, so that a resumed run closes it as an unbroken one would.
         """
-        progress, epoch = self.progress, self.progress.epochs + 1
-        is_due = epoch % self.settings.eval_every_epochs == 0
-        is_provisional = not is_whole or (self._is_cut_short and self._is_over() and not is_due)
+        is_due = self._timetable.validates(epoch)
+        is_provisional = not is_whole or (self._timetable.is_cut_short and self._is_over() and not is_due)
         if is_provisional:
-            self._save_last()
-        meter, progress.epoch_meter = progress.epoch_meter, Meter()
-        metrics = meter.means("train_") | progress.learning_rates
+            self._save_last_if_behind()
+            self._checkpointer.wait()
+        meter = self._progress.epoch_meter
+        self._progress.epoch_meter = Meter()
+        metrics = meter.means("train_") | self._progress.learning_rates
         if is_due or self._is_over():
             metrics |= as_metrics(self._validate())
         else:
-            self.saver.adopt_latest()
-        self.learner.schedule.observe(progress.step, metrics)
-        metrics["peak_memory_mib"] = self.heartbeat.share_peak_memory(self.runtime.peak_memory_mib())
-        ranks = self.heartbeat.take_rank_figures(meter.sums)
-        details: Record = {"images": meter.count, "whole": is_whole, "provisional": is_provisional}
-        call(self, "on_record", self.recorder.add("epoch", epoch, metrics, details | {"ranks": ranks}))
+            self._adopt_latest()
+        self._learner.schedule.observe(self.step, metrics)
+        metrics["peak_memory_mib"] = self._heartbeat.share_peak_memory(self._runtime.peak_memory_mib())
+        ranks = self._heartbeat.take_rank_figures(meter.sums)
+        details = Record(images=meter.count, whole=is_whole, provisional=is_provisional, ranks=ranks)
+        self._record("epoch", epoch, metrics, details)
         self._agree_on_stopping()
         if not is_provisional:
-            self._write_last()
+            self._save_last()
+
+    def _adopt_latest(self) -> None:
+        self._evaluator.adopt(self._scored_weights(), self.step)
 
     def _validate(self) -> dict[str, Score]:
-        self.saver.adopt_latest()
-        return self.evaluator.score(*{"val": None, self.settings.eval_split: None})
+        self._adopt_latest()
+        splits = ("val", "test") if self._settings.eval_split == "test" else ("val",)
+        return self._evaluator.score(*splits)
 
     def _test(self) -> None:
-        best, path = Checkpoint(), self.run.folder.checkpoint("best")
-        if self.runtime.world.is_leader and path.exists():
-            with self.runtime.watchdog.during("reading best.pt"):
-                best = load_checkpoint(path)
+        self._checkpointer.wait()
+        best = self._checkpointer.load_best()
         if "task" in best:
             self.task.load_state_dict(best["task"])
-        self.runtime.broadcast(self.task.state_dict().values())
-        self.saver.adopt(best.get("model"))
-        self.final_scores = self.evaluator.score("val", "test")
-        self.heartbeat.share_peak_memory(self.runtime.peak_memory_mib())
-        write_predictions(self.folder, self.final_scores, self.components.data, self.classes)
-        self._record("final", self.progress.epochs, as_metrics(self.final_scores))
-        val, test = (self.final_scores.get(split) for split in ("val", "test"))
-        self.recorder.result |= {
-            "val": val.metrics if val else None,
-            "test": test.metrics if test else None,
-            "best_epoch": best.get("epoch", self.progress.epochs),
-        }
-        if self.runtime.world.is_leader:
-            scored = best.get("model") or self.evaluator.weights
-            self.recorder.result["weights_hash"] = weights_hash(scored, self.task.state_dict())
+        self._runtime.broadcast(self.task.state_dict().values())
+        self._evaluator.adopt(best.get("model"), self.step)
+        scores = self.final_scores = self._evaluator.score("val", "test")
+        self._heartbeat.share_peak_memory(self._runtime.peak_memory_mib())
+        write_predictions(self.folder, scores, self._components.data, self.task)
+        self._record("final", self._progress.epochs, as_metrics(scores))
+        self.result["val"] = scores["val"].metrics if "val" in scores else None
+        self.result["test"] = scores["test"].metrics if "test" in scores else None
+        self.result["best_epoch"] = best.get("epoch", self._progress.epochs)
+        if self._world.is_leader:
+            scored = best.get("model") or self._evaluator.weights
+            self.result["weights_hash"] = weights_hash(scored, self.task.state_dict())
+
+    def _record(self, kind: Kind, epoch: int, metrics: Metrics, details: Record | None = None) -> None:
+        self._call("on_record", self._recorder.add(kind, epoch, metrics, details))
+        self._recorder.flush()
+
+    def _latest_figures(self) -> Result:
+        figures = Result(checkpoint_step=self._checkpointer.written_step)
+        if speed := self._heartbeat.steady.images_per_second:
+            figures |= {"images_per_second": speed, "peak_memory_mib": self._heartbeat.peak_memory_mib}
+        return figures
+
+    def _save_last_if_behind(self) -> None:
+        if self._checkpointer.saved_step != self.step:
+            self._adopt_latest()
+            self._save_last()
 
     def _save_last(self) -> None:
-        if not self.saver.is_up_to_date:
-            self.saver.adopt_latest()
-            self._write_last()
+        if self._world.is_leader:
+            self._recorder.flush()
+            state = self._training_state()
+            self._checkpointer.save("last", self._checkpoint() | {"training": state})
+        self._checkpointer.note_saved(self.step)
+        if self._recorder.is_due():
+            self._recorder.update(self._latest_figures())
 
-    def _write_last(self) -> None:
-        self.saver.save_last()
-        if self.recorder.is_due():
-            self._update_result({})
+    def _checkpoint(self) -> Checkpoint:
+        data = self._components.data
+        return {
+            "model": self._evaluator.weights if self._evaluator.step == self.step else self._scored_weights(),
+            "task": self.task.state_dict(),
+            "classes": data.classes,
+            "config": self._run.config,
+            "preprocessing": data.preprocessing.as_dict(),
+            "data_fingerprint": data.fingerprint,
+            "precision": self._runtime.precision,
+            "step": self.step,
+            "epoch": self._progress.epochs,
+        }
 
-    def _update_result(self, fields: Result) -> Result:
-        if speed := self.heartbeat.steady.images_per_second:
-            fields |= {"images_per_second": speed, "peak_memory_mib": self.heartbeat.peak_memory_mib}
-        return self.recorder.update(fields | {"checkpoint_step": self.writer.last_step})
+    def _training_state(self) -> TrainingState:
+        state = self._learner.state_dict()
+        state["progress"] = self._progress.state_dict()
+        state["callbacks"] = self._callback_states()
+        trained = self.model.state_dict()
+        if any(callback.scored_weights(trained) is not trained for callback in self._callbacks.values()):
+            state["model"] = trained
+        return state
 
-    def _record(self, kind: Literal["step", "epoch", "final"], epoch: int, metrics: Metrics) -> None:
-        call(self, "on_record", self.recorder.add(kind, epoch, metrics))
+    def _own_callbacks(self, states: dict[str, dict[str, Any]]) -> dict[str, Callback]:
+        """This rank's, with their saved state. The others may then count on best.pt's being chosen."""
+        picker = self._components.best_picker
+        in_order = sorted(self._components.callbacks.items(), key=lambda entry: entry[1] is not picker)
+        own = {name: callback for name, callback in in_order if self._world.is_leader or callback.every_rank}
+        for name, callback in own.items():
+            if name in states:
+                callback.load_state_dict(states[name])
+        return own
+
+    def _callback_states(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: loadable(callback.state_dict(), f"callbacks.{name}.state_dict()")
+            for name, callback in self._callbacks.items()
+        }
+
+    def _scored_weights(self) -> Weights:
+        weights = self.model.state_dict()
+        for callback in self._callbacks.values():
+            weights = callback.scored_weights(weights)
+        return weights
+
+    def _call(self, hook: str, *records: Record) -> None:
+        # Where no other rank waits for it, a callback may compute for as long as it likes.
+        sign = Sign.EFFORT if self.world_size == 1 else Sign.NOTES
+        for name, callback in self._callbacks.items():
+            method = getattr(callback, hook)
+            if records and records[0]["kind"] == "epoch" and not is_passive(method):
+                self._checkpointer.wait()  # It may be about to copy best.pt.
+            known = len(self.optimizer.param_groups)
+            with self._runtime.watchdog.during(f"in callbacks.{name}.{hook}, after step {self.step}", sign):
+                method(self, *records)
+            if self.world_size > 1 and not callback.every_rank:
+                refuse_groups_on_one_rank(name, self.optimizer.param_groups[known:], self.model, self.task)

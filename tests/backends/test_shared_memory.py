@@ -7,7 +7,7 @@ RANKS = """
 import functools, multiprocessing, os, socket, sys, time
 import pytest, torch, torch.distributed as dist
 from ddp_suite.backends.shared_memory import SharedMemoryCollectives
-from ddp_suite.errors import JobError
+from ddp_suite.errors import JobError, LostContact
 from ddp_suite.launch import host
 from ddp_suite.launch.placement import Placement
 from ddp_suite.launch.world import World
@@ -57,7 +57,7 @@ def main(rank):
             pair.start_sum(torch.ones(1 + rank))()
     world.all_gather(None)
     if rank != 2 and PLACES[rank] == PLACES[2]:
-        with pytest.raises(RuntimeError, match="Connection closed by peer"):
+        with pytest.raises(LostContact):
             collectives.start_sum(torch.ones(1))()
 
 ranks = [multiprocessing.get_context("fork").Process(target=main, args=[n]) for n in range(len(PLACES))]

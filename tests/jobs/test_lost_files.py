@@ -9,6 +9,7 @@ from harness import TINY, Run, contents, runs_in, trouble
 
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.job import Job
+from ddp_suite.runs.outcome import Outcome
 from ddp_suite.runs.sweep import SweepFolder
 
 MINE = "path,label,confidence\nmy own,work,1\n"
@@ -143,9 +144,9 @@ def test_a_refused_job_leaves_another_jobs_folder_alone(tmp_path):
     config = {"format_version": 2, "choices": {}, "mlflow": {}}
     theirs, ours = (Job(config | {"seed": seed}, folder, "", name="job") for seed in (1, 2))
     with folder.locked():
-        assert not sweep.record_refusal(ours, "refused")
-    assert sweep.record_refusal(theirs, "refused")
-    assert not sweep.record_refusal(ours, "refused")
+        assert not sweep.record_refusal(ours, Outcome("refused", "No."))
+    assert sweep.record_refusal(theirs, Outcome("refused", "No."))
+    assert not sweep.record_refusal(ours, Outcome("refused", "No."))
     assert folder.read_config() == theirs.config
 
 

@@ -222,4 +222,4 @@ def test_a_typed_password_keeps_its_spelling(environment, typed):
     arguments = split_arguments("train", [f"+part.password={typed}"])
     variable = parse(arguments.overrides[0]).value().removeprefix("${oc.env:").removesuffix("}")
     assert environment[variable] == typed.strip("'")
-    assert typed not in arguments.command
+    assert typed not in arguments.text

@@ -7,7 +7,7 @@ from hydra.utils import instantiate
 from torch.nn import functional
 
 from ddp_suite import models
-from ddp_suite.jobs.building.from_config import ModelBuilder
+from ddp_suite.jobs.building.model import ModelBuilder
 from ddp_suite.models.t2t import _linear_attention
 
 NAMES = sorted(file.stem for file in (REPOSITORY / "conf/model").glob("*.yaml") if file.stem != "timm")

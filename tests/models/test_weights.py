@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 from PIL import Image
 
 from ddp_suite import UserError, models
-from ddp_suite.jobs.building.from_config import ModelBuilder
+from ddp_suite.jobs.building.model import ModelBuilder
 from ddp_suite.models.weights import load_weights
 from ddp_suite.training.checkpoint import load_any_weights
 

@@ -2,9 +2,11 @@
 
 import kit
 import pytest
+import torch
 from harness import TINY, assert_same_weights, trouble
 
-from ddp_suite.callbacks import WeightAveraging
+from ddp_suite import UserError
+from ddp_suite.callbacks import Callback, TensorBoard, WeightAveraging
 
 
 @pytest.mark.parametrize("more", [[], [WeightAveraging()]])
@@ -33,3 +35,65 @@ def test_an_error_in_on_end_leaves_a_finished_run_finished(shell):
     run = shell.train(*TINY, "backend.nproc=2", "+callbacks.late._target_=kit.FailsAtTheEnd")
     assert (run.result["status"], run.result["error"]) == ("finished", None)
     assert "callbacks.late failed at the end" in run.output and "the notice was not sent" in run.output
+
+
+class Logs(Callback):
+    """A counter that changes in place, as a parameter does, and a figure of each epoch."""
+
+    def on_start(self, trainer):
+        self.counter = torch.tensor(float(trainer.step))
+
+    def on_step(self, trainer):
+        trainer.log("counter", self.counter.add_(1))
+
+    def on_record(self, trainer, record):
+        if record["kind"] == "epoch":
+            trainer.log("gap", record["metrics"]["val_loss"] - record["metrics"]["train_loss"])
+
+
+def logged(run, name):
+    return [(r["step"], r["metrics"][name]) for r in run.records("logged") if name in r["metrics"]]
+
+
+def test_each_logged_number_is_recorded_once_at_its_step_through_a_resume(fit):
+    fit(callbacks=[Logs()], trainer={"max_steps": 6})
+    run = fit(callbacks=[Logs()], resume=True)
+    assert run.result["resumed_at_steps"] == [6]
+    assert logged(run, "counter") == [(step, step) for step in range(1, 9)]
+    history = run.result["history"]
+    gaps = [val - train for val, train in zip(history["val_loss"], history["train_loss"], strict=True)]
+    assert logged(run, "gap") == list(zip([4, 8], gaps, strict=True))
+
+
+@pytest.mark.slow
+def test_logged_numbers_reach_mlflow_and_tensorboard(fit, tmp_path):
+    from mlflow import MlflowClient
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = fit(callbacks=[Logs(), TensorBoard()], mlflow={"wait_seconds": 120})
+    expected = [(step, step) for step in range(1, 9)]
+    client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    points = client.get_metric_history(run.result["mlflow_run_id"], "counter")
+    assert sorted((point.step, point.value) for point in points) == expected
+    events = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("counter")
+    assert [(event.step, event.value) for event in events] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("val_loss", 1, "logs val_loss itself"),
+        ("mine", "high", "one number"),
+        ("mine", torch.ones(2), "one number"),
+    ],
+)
+def test_what_cannot_be_logged_is_refused(fit, name, value, cause):
+    logs = type("Logs", (Callback,), {"on_step": lambda self, trainer: trainer.log(name, value)})
+    with pytest.raises(UserError, match=cause):
+        fit(callbacks=[logs()])
+
+
+def test_a_users_callback_can_pick_the_best(shell):
+    run = shell.train(*TINY, "~callbacks.checkpoints", "+callbacks.first._target_=kit.PicksTheFirst")
+    assert (run.result["best_epoch"], run.result["monitor"]) == (1, "val_loss")
+    assert [line.startswith("Epoch 1/") for line in run.output.splitlines() if "(best)" in line] == [True]

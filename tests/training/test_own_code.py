@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional
 
 from ddp_suite import UserError, backends, callbacks, tasks, training
-from ddp_suite.jobs.building.from_config import ModelBuilder
-from ddp_suite.jobs.failures import Failure
+from ddp_suite.jobs.building.model import ModelBuilder
+from ddp_suite.jobs.failures import outcome_of
 
 
 class WithHelpers(callbacks.Callback):
@@ -82,7 +82,7 @@ def test_a_callbacks_state_never_makes_a_checkpoint_that_cannot_be_opened(fit, t
 def test_the_users_error_is_not_taken_for_one_of_torchs(error, rank):
     with pytest.raises(type(error)) as caught:
         raise error
-    message = Failure.of(caught.value, rank).message
+    message = outcome_of(caught.value, rank).error
     assert "Traceback" in message and "raise error" in message and "nother rank" not in message
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from hydra.errors import HydraException
 from hydra.utils import get_object, instantiate
 
-from ddp_suite.checking import checked_arguments, unbound_parameters
+from ddp_suite.checking import annotated_with, checked_arguments, unbound_parameters
 from ddp_suite.errors import JobError, UserError, import_extra
 from ddp_suite.runs.credentials import revealed
 
@@ -48,7 +48,10 @@ class Target:
         given = {name: value for name, value in offered.items() if name in named}
         return partial(self.function, *built.args, **given | self.arguments | built.keywords)
 
-    def __call__(self, **offered: Any) -> Any:
+    def instantiate(self, *services: object, **offered: Any) -> Any:
+        """A service, such as the cache, goes to a parameter that is annotated with its class."""
+        for service in services:
+            offered |= dict.fromkeys(annotated_with(self.function, type(service)), service)
         try:
             return self.partial(**offered) if self.is_the_object else self.partial(**offered)()
         except ValueError as error:
@@ -78,10 +81,7 @@ def find_target(
         raise UserError(
             f"{where} is given its first argument by ddp-suite, so name the others in place of _args_."
         )
-    defaulted = (
-        f.name for f in fields(shared or Target) if (f.default, f.default_factory) != (MISSING, MISSING)
-    )
-    others = list(defaulted) if shared else []
+    others = _keys_of(shared) if shared else []
     section = revealed({key: value for key, value in section.items() if key not in others}, where)
     arguments = {key: value for key, value in section.items() if key not in HYDRA_KEYS}
     unbound = unbound_parameters(function, len(section.get("_args_", ())), [*arguments, *offered])
@@ -93,6 +93,13 @@ def find_target(
     return Target(
         where, function, checked, {key: section[key] for key in HYDRA_KEYS if key in section}, is_the_object
     )
+
+
+def _keys_of(shared: type) -> list[str]:
+    """A field with no default is one that we supply."""
+    return [
+        field.name for field in fields(shared) if (field.default, field.default_factory) != (MISSING, MISSING)
+    ]
 
 
 def has_target(value: Any) -> bool:

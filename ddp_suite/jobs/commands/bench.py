@@ -9,19 +9,18 @@ from ddp_suite.bench.settings import BenchSettings
 from ddp_suite.checking import settings
 from ddp_suite.data import Source
 from ddp_suite.errors import UserError, suggest
-from ddp_suite.jobs.building.from_config import instantiate_parts
-from ddp_suite.jobs.commands.trial import trial_job
+from ddp_suite.jobs.commands.diagnostics import diagnostic_job
 from ddp_suite.jobs.process import Process
+from ddp_suite.jobs.ranks.runners import DiagnosticRunner
 from ddp_suite.jobs.ranks.running import run_job
-from ddp_suite.jobs.ranks.train import TrainingWork
 from ddp_suite.launch.signals import StopRequest
 from ddp_suite.reports import bench as report
 from ddp_suite.runs.bench import BenchFolder
 from ddp_suite.runs.job import Job
 from ddp_suite.runs.logs import JobLog, log
+from ddp_suite.runs.outcome import Outcome
 from ddp_suite.tracking.background import finish_tracking
 from ddp_suite.tracking.destination import Destination
-from ddp_suite.training.description import describe_setting
 
 _MEASURES = {"loader": loader.measure, "sync": sync.measure, "scaling": scaling.measure}
 _FILES = ("bench.json", "bench.png", "environment.json", "mlflow.json")
@@ -31,34 +30,33 @@ def bench(typed: list[str], process: Process) -> int:
     kind, *rest = typed or [""]
     if kind not in _MEASURES:
         raise UserError(f"Say which benchmark, as in `ddp-suite bench loader`. {suggest(kind, _MEASURES)}")
-    job = trial_job(f"bench {kind}", rest, asdict(BenchSettings()), _FILES)
+    job = diagnostic_job(f"bench {kind}", rest, asdict(BenchSettings()), _FILES)
     destination, folder = settings(Destination, "mlflow", job.config["mlflow"]), BenchFolder(job.folder.path)
-    status = run_job(job, BenchWork, process)[1].exit_status
+    status = run_job(job, BenchRunner, process)[1].exit_status
     if process.placement.is_leader and not status:
         process.sender.follow(folder.path, destination)  # Only now, so that it takes no core from the timing.
         finish_tracking(process.sender, [folder], destination)
     return status
 
 
-class BenchWork(TrainingWork):
-    """Builds what training would. The job's name says which benchmark."""
+class BenchRunner(DiagnosticRunner):
+    """The job's name says which benchmark."""
 
     def __init__(self, job: Job, process: Process) -> None:
-        super().__init__(job, process, instantiate_parts)
+        super().__init__(job, process)
         self._settings = settings(BenchSettings, "bench", job.config["bench"])
 
     def build(self, ranks: int, source: Source | None) -> Source:
-        if ranks == 1 and self._job.name != "loader":
+        if ranks == 1 and self.job.name != "loader":
             raise UserError(
-                f"`bench {self._job.name}` needs at least 2 ranks. Set backend.nproc, or use a launcher."
+                f"`bench {self.job.name}` needs at least 2 ranks. Set backend.nproc, or use a launcher."
             )
         return super().build(ranks, source)
 
-    def run(self, runtime: Runtime, stop: StopRequest, job_log: JobLog) -> int:
-        job, folder = self._job, BenchFolder(self._job.folder.path)
-        stop.end_on_signal()  # There is nothing to save.
-        log.info("%s\n", describe_setting(job.config, self._components, self.backend, runtime))
-        findings = _MEASURES[str(job.name)](self._components, runtime, self._settings)
+    def run(self, runtime: Runtime, stop: StopRequest, job_log: JobLog) -> Outcome:
+        job, folder = self.job, BenchFolder(self.job.folder.path)
+        self.begin(runtime, stop)
+        findings = _MEASURES[str(job.name)](self.components, runtime, self._settings)
         if runtime.world.is_leader:
             log.info("%s\n", report.format_tables(findings.tables))
             report.draw(findings.tables, folder.path / "bench.png")
@@ -66,4 +64,4 @@ class BenchWork(TrainingWork):
             used = {"started": job.started, "world_size": runtime.world.size, "backend": runtime.describe()}
             folder.write(job.config, about | used, findings)
             log.info("Folder: %s\n%s", shlex.quote(str(folder.path)), findings.verdict)
-        return 0
+        return Outcome()

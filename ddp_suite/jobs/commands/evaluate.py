@@ -1,7 +1,7 @@
 """`ddp-suite evaluate`."""
 
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -10,23 +10,21 @@ from pydantic import PositiveInt
 
 from ddp_suite import data
 from ddp_suite.backends.runtime import Runtime
-from ddp_suite.checking import checked_value, settings
+from ddp_suite.checking import settings
 from ddp_suite.data import Source
 from ddp_suite.data.builder import DatasetSettings
-from ddp_suite.jobs.building.from_config import data_builder, instantiate_backend
-from ddp_suite.jobs.building.published import checkpoint_of
-from ddp_suite.jobs.commands.trained import (
-    REQUIRED,
-    Trained,
-    check_outputs,
-    origin,
+from ddp_suite.jobs.building.from_checkpoint import (
+    TrainedSettings,
+    checkpoint_of,
     trained_model,
     trained_task,
 )
+from ddp_suite.jobs.building.from_config import data_builder, instantiate_backend
+from ddp_suite.jobs.commands.trained import REQUIRED, Trained
 from ddp_suite.jobs.config.composing import fresh_folder
 from ddp_suite.jobs.config.search_path import shipped
 from ddp_suite.jobs.process import Process
-from ddp_suite.jobs.ranks.life import Work
+from ddp_suite.jobs.ranks.rank import Runner
 from ddp_suite.jobs.ranks.running import run_job
 from ddp_suite.launch.signals import StopRequest
 from ddp_suite.models.trial import try_model
@@ -37,40 +35,43 @@ from ddp_suite.runs import outputs
 from ddp_suite.runs.config import Config
 from ddp_suite.runs.files import write_json
 from ddp_suite.runs.folder import RunFolder
-from ddp_suite.runs.job import Job
+from ddp_suite.runs.job import Job, refusal_of
 from ddp_suite.runs.logs import JobLog, log
+from ddp_suite.runs.outcome import Outcome
 from ddp_suite.runs.records import FORMAT_VERSION
-from ddp_suite.training.evaluation import Passes, Score, score
+from ddp_suite.training.evaluation import EvalLoader, Score, score
 from ddp_suite.training.predictions import mistakes, write_predictions
 from ddp_suite.training.scored_split import split_to_score
 from ddp_suite.training.settings import TrainerSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(TrainedSettings):
+    split: Literal["train", "val", "test"] | None = None
+    batch_size: PositiveInt
 
 
 def evaluate(typed: list[str], process: Process) -> int:
     trained = Trained("evaluate", typed)
     trainer = settings(TrainerSettings, "trainer", trained.stored["trainer"])
     config = trained.configure(
+        EvaluateSettings,
         backend=shipped("backend/auto"),
         loader=shipped("config")["loader"],
         dataset=_stored_dataset(trained),
         **trained.task_sections(with_metrics=True),
-        split=None,
         batch_size=trainer.evaluation_batch_size(trainer.batch_size),
         output=fresh_folder("evaluate"),
     )
-    is_inherited = config["dataset"].get("max_images") == trained.stored["dataset"].get("max_images")
-    work = partial(
-        EvaluationWork, inherits_subset=is_inherited and not trained.arguments.value("dataset.max_images")
-    )
-    folder = RunFolder(Path(config["output"]).absolute())
+    wanted = EvaluateSettings.of(config)
+    folder = RunFolder(Path(wanted.output).absolute())
+    refusal = refusal_of(lambda: wanted.check_outputs(outputs.of_evaluation(folder.path)))
     typed_root = frozenset({"dataset.root"} if trained.arguments.value("dataset.root") else ())
-    job = Job(config, folder, trained.arguments.command, _with_free_outputs, typed=typed_root)
-    return run_job(job, work, process)[1].exit_status
-
-
-def _with_free_outputs(job: Job) -> Job:
-    check_outputs(outputs.of_evaluation(job.folder.path), job.config)
-    return job
+    job = Job(config, folder, trained.arguments.command, refusal=refusal, typed=typed_root)
+    has_same_subset = config["dataset"].get("max_images") == trained.stored["dataset"].get("max_images")
+    inherits_subset = has_same_subset and not trained.arguments.value("dataset.max_images")
+    _, outcome = run_job(job, partial(EvaluateRunner, inherits_subset=inherits_subset), process)
+    return outcome.exit_status
 
 
 def _stored_dataset(trained: Trained) -> Config:
@@ -91,12 +92,11 @@ def _stored_dataset(trained: Trained) -> Config:
     return {"root": "data" if mirrors or ours["_target_"].endswith(".digits") else REQUIRED} | kept | mirrors
 
 
-class EvaluationWork(Work):
+class EvaluateRunner(Runner):
     def __init__(self, job: Job, process: Process, inherits_subset: bool) -> None:
         self._job, self._inherits_subset = job, inherits_subset
         self.backend, self.data = instantiate_backend(job.config["backend"]), data_builder(job)
-        self._batch_size = checked_value("batch_size", job.config["batch_size"], PositiveInt)
-        self._wanted = checked_value("split", job.config["split"], Literal["train", "val", "test"] | None)
+        self._settings = EvaluateSettings.of(job.config)
 
     def build(self, ranks: int, source: Source | None) -> None:
         config = self._job.config
@@ -104,32 +104,34 @@ class EvaluationWork(Work):
         checkpoint = checkpoint_of(config, (self.data, whole))
         self._model = trained_model(config, checkpoint, self.backend)
         self._split, self._data = split_to_score(
-            self.data, whole, checkpoint, self._wanted, self._inherits_subset
+            self.data, whole, checkpoint, self._settings.split, self._inherits_subset
         )
         try_model(self._model, self._data.preprocessing, len(checkpoint["classes"]), self.backend)
         self._task = trained_task(config, checkpoint, len(self._data.splits[self._split]))
 
-    def run(self, runtime: Runtime, stop: StopRequest, job_log: JobLog) -> int:
+    def run(self, runtime: Runtime, stop: StopRequest, job_log: JobLog) -> Outcome:
         stop.end_on_signal()  # There is nothing to save.
         loader, folder = self._data.loader(self._split, runtime.device, runtime.cores), self._job.folder.path
         model, task = runtime.place(self._model), self._task.to(runtime.device)
-        with closing(Passes(loader, self._batch_size, runtime.world)) as passes:
+        with closing(EvalLoader(loader, self._settings.batch_size, runtime.world)) as passes:
             found = score(model, task, passes, runtime)
         if runtime.world.is_leader:
             with outputs.of_evaluation(folder).writing():
                 self._write(folder, found, runtime)
             scores = describe_score(found.metrics, found.metrics)
             log.info("%s: %s\nFolder: %s", self._split.capitalize(), scores, folder)
-        return 0
+        return Outcome()
 
     def _write(self, folder: Path, found: Score, runtime: Runtime) -> None:
         classes = self._task.classes
-        record = {"format_version": FORMAT_VERSION, "checkpoint": origin(self._job.config)}
+        record = {"format_version": FORMAT_VERSION, "checkpoint": self._settings.origin(self._job.config)}
         used = {"world_size": runtime.world.size, "backend": runtime.describe()}
         write_json(folder / "evaluation.json", record | {"split": self._split} | found.metrics | used)
         if labels := found.true_and_predicted():
             write_class_report(folder, self._split, classes, *labels)
             log.info("%s", class_table(classes, *labels))
         scored = {self._split: found}
-        write_predictions(folder, scored, self._data, classes)
-        draw_sheet(folder / "mistakes.png", mistakes(scored, self._data, classes), self._data.preprocessing)
+        write_predictions(folder, scored, self._data, self._task)
+        draw_sheet(
+            folder / "mistakes.png", mistakes(scored, self._data.images, classes), self._data.preprocessing
+        )

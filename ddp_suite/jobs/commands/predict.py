@@ -1,18 +1,22 @@
 """`ddp-suite predict`."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import NonNegativeInt, PositiveInt
 
 from ddp_suite.backends.catalogue import require_working
-from ddp_suite.checking import checked_value, settings
 from ddp_suite.data import Preprocessing
-from ddp_suite.data.builder import DatasetSettings
+from ddp_suite.data.bands import ValueRange
 from ddp_suite.errors import UserError
+from ddp_suite.jobs.building.from_checkpoint import (
+    TrainedSettings,
+    checkpoint_of,
+    trained_model,
+    trained_task,
+)
 from ddp_suite.jobs.building.from_config import instantiate_backend
-from ddp_suite.jobs.building.published import checkpoint_of
-from ddp_suite.jobs.commands.trained import REQUIRED, Trained, check_outputs, trained_model, trained_task
+from ddp_suite.jobs.commands.trained import Trained
 from ddp_suite.jobs.config.search_path import shipped
 from ddp_suite.launch.placement import Placement
 from ddp_suite.runs.files import write_csv
@@ -21,31 +25,42 @@ from ddp_suite.runs.outputs import Outputs
 from ddp_suite.training.labelling import files_to_label, label_files
 
 
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(TrainedSettings):
+    input: str
+    runners_up: NonNegativeInt = 2
+    batch_size: PositiveInt = 64
+    skip_broken: bool = False
+    value_range: ValueRange | None = None
+
+    def __post_init__(self) -> None:
+        if Path(self.output).suffix.lower() != ".csv":
+            raise UserError(f"output={self.output} must be a .csv file.")
+        if self.value_range and self.value_range[0] == self.value_range[1]:
+            raise UserError("value_range needs two different values: black and white.")
+
+
 def predict(typed: list[str]) -> int:
     trained = Trained("predict", typed)
-    own = {"input": REQUIRED, "output": REQUIRED, "runners_up": 2, "batch_size": 64, "skip_broken": False}
-    config = trained.configure(
-        backend=shipped("backend/auto"), **trained.task_sections(with_metrics=False), value_range=None, **own
-    )
-    runners_up = checked_value("runners_up", config["runners_up"], NonNegativeInt)
-    batch_size = checked_value("batch_size", config["batch_size"], PositiveInt)
-    output = Path(config["output"])
-    if output.suffix.lower() != ".csv":
-        raise UserError(f"output={output} must be a .csv file.")
+    sections = trained.task_sections(with_metrics=False)
+    config = trained.configure(PredictSettings, backend=shipped("backend/auto"), **sections)
+    wanted = PredictSettings.of(config)
+    output = Path(wanted.output)
     outputs = Outputs("predict", [output])
-    check_outputs(outputs, config)
-    checkpoint, given = trained.checkpoint or checkpoint_of(config), {"value_range": config["value_range"]}
+    wanted.check_outputs(outputs)
+    checkpoint = trained.checkpoint or checkpoint_of(config)
     preprocessing = Preprocessing(**checkpoint["preprocessing"])
-    if value_range := settings(DatasetSettings, "predict", given).value_range:
-        preprocessing = replace(preprocessing, value_range=value_range)
-    skip_broken = checked_value("skip_broken", config["skip_broken"], bool)
-    files = files_to_label(Path(config["input"]), skip_broken, preprocessing)
-    require_working(backend := instantiate_backend(config["backend"]))
-    model, task = trained_model(config, checkpoint, backend), trained_task(config, checkpoint, 0)
+    if wanted.value_range:
+        preprocessing = replace(preprocessing, value_range=wanted.value_range)
+    files = files_to_label(Path(wanted.input), wanted.skip_broken, preprocessing)
+    backend = instantiate_backend(config["backend"])
+    require_working(backend)
+    model = trained_model(config, checkpoint, backend)
+    task = trained_task(config, checkpoint, 0)
     with backend.start(Placement(), None) as runtime:
         used = runtime.describe()
         log.info("Device: %s (%s) | precision %s", used["device"], used["device_name"], used["precision"])
-        rows = label_files(model, task, files, preprocessing, runtime, batch_size, runners_up)
+        rows = label_files(model, task, files, preprocessing, runtime, wanted.batch_size, wanted.runners_up)
     with outputs.writing():
         write_csv(output, rows)
     log.info("Wrote %d predictions to %s", len(files), output)

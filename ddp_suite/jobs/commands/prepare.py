@@ -13,7 +13,7 @@ from ddp_suite.data.labels import as_text
 from ddp_suite.data.packed import PackedImages
 from ddp_suite.data.splits import stratified
 from ddp_suite.errors import JobError, UserError, counted, some
-from ddp_suite.jobs.building.from_config import instantiate_parts
+from ddp_suite.jobs.building.from_config import ConfigBuilder
 from ddp_suite.jobs.config.composing import fresh_folder, read_arguments
 from ddp_suite.jobs.config.resolving import training_config
 from ddp_suite.reports.sheets import COLUMNS, draw_sheet
@@ -22,7 +22,6 @@ from ddp_suite.runs.job import Job
 from ddp_suite.runs.logs import log
 from ddp_suite.runs.outputs import Outputs
 from ddp_suite.tracking.background import BackgroundSender
-from ddp_suite.training.assembly import assemble
 from ddp_suite.training.components import Components
 
 _HOW_READ = {FileImages: "read from files", PackedImages: "read in place", ArrayImages: "in memory"}
@@ -36,11 +35,12 @@ def prepare(typed: list[str]) -> int:
     sheet = Path(arguments.value("hydra.run.dir") or fresh_folder("prepare"), "samples.png")
     outputs = Outputs("prepare", [sheet])
     outputs.refuse_to_replace("Choose another hydra.run.dir.")
-    parts = instantiate_parts(job, BackgroundSender())
-    source = parts.data.training_source(job.typed)
-    if not parts.data.settings.skip_broken:
+    builder = ConfigBuilder(job, BackgroundSender())
+    builder.backend = CpuGloo(channels_last=False)
+    source = builder.data.training_source(job.typed)
+    if not builder.data.settings.skip_broken:
         _refuse_broken_files(source)
-    components = assemble(job, parts, CpuGloo(channels_last=False), 1, source)
+    components = builder.build(1, source)
     data = components.data
     for name, images in data.splits.items():
         how = _HOW_READ.get(type(images), "read from its Dataset")

@@ -19,24 +19,24 @@ from omegaconf import DictConfig, OmegaConf
 from ddp_suite.checking import settings
 from ddp_suite.errors import JobError, UserError
 from ddp_suite.jobs.commands.single import failure, read_job, train_job
-from ddp_suite.jobs.config.arguments import Arguments, parse
+from ddp_suite.jobs.config.arguments import Arguments
 from ddp_suite.jobs.config.composing import grid_size, most_ranks, swept_keys
 from ddp_suite.jobs.config.hydra_callback import JobFailed
 from ddp_suite.jobs.config.resolving import resolved
 from ddp_suite.jobs.config.search_path import hydra_runtime, job_overrides, shipped
 from ddp_suite.jobs.process import Process
-from ddp_suite.launch.local import Ending, in_child
+from ddp_suite.launch.local import in_child
 from ddp_suite.launch.requeueing import hearing_signals, requeue_if_preempted
 from ddp_suite.launch.sharing import share_of_host
 from ddp_suite.launch.watchdog import Sign
-from ddp_suite.reports.outcome import announce_sweep
-from ddp_suite.runs import resuming
+from ddp_suite.reports.announce import announce_sweep
 from ddp_suite.runs.config import as_typed
 from ddp_suite.runs.credentials import hide_credentials
 from ddp_suite.runs.environment import installed_version
 from ddp_suite.runs.folder import RunFolder
-from ddp_suite.runs.job import Job
+from ddp_suite.runs.job import Job, Start
 from ddp_suite.runs.logs import log, log_to_console
+from ddp_suite.runs.outcome import Outcome
 from ddp_suite.runs.records import Result, higher_is_better
 from ddp_suite.runs.sweep import SweepFolder
 from ddp_suite.tracking.background import finish_tracking, undelivered
@@ -126,11 +126,11 @@ class Sweep:
     def _run_job(self, composed: DictConfig, process: Process) -> float:
         node, is_leader = HydraConfig.get(), process.placement.is_leader
         log_to_console(is_leader)
-        given = {parse(text).key_or_group: parse(text).value() for text in job_overrides(node)}
+        given = {override.key_or_group: override.value() for override in job_overrides(node)}
         swept = (f"{key}={as_typed(given[key])}" for key in self._swept_keys if key in given)
         name = hide_credentials(" ".join(swept))
         log.info("\nJob %d: %s", node.job.num, name)
-        job, error = Job({}, RunFolder(Path(hydra_runtime(node)["output_dir"])), self._command), None
+        job = Job({}, RunFolder(Path(hydra_runtime(node)["output_dir"])), self._command)
         try:
             # sync=exact needs a shard for each rank, and jobs have the same bits only with the same shards.
             shards = OmegaConf.select(composed, "sync.shards", throw_on_resolution_failure=False)
@@ -139,7 +139,7 @@ class Sweep:
                 log.info("sync.shards=%d, for the most ranks in this sweep.", self._most_ranks)
             job = read_job(composed, self._command, self._swept_keys)
             sweep_id = self._folder.read().get("id")
-            job = replace(job, claim=resuming.continued_run, name=name, sweep_id=sweep_id)
+            job = replace(job, start=Start.RESUME, name=name, sweep_id=sweep_id)
             if is_leader and self._process:
                 process.sender.follow(self._folder.path, self._destination)
             if is_leader:
@@ -150,23 +150,23 @@ class Sweep:
                 hearing_signals() if self._is_submitit else nullcontext() as heard,
             ):
                 process.placement = replace(process.placement, share=share)
-                job, ending = train_job(job, process)
-                if ending.exit_status and heard:
+                job, outcome = train_job(job, process)
+                if not outcome.is_finished and heard:
                     requeue_if_preempted(heard)
         except JobError as refusal:
-            log.error("%s", error := refusal)
-            ending = Ending(refusal.exit_status)
-            if is_leader and job.config and self._folder.record_refusal(job, str(refusal)):
+            log.error("%s", refusal)
+            outcome = Outcome.of_error(refusal)
+            if is_leader and job.config and self._folder.record_refusal(job, outcome):
                 process.sender.follow(job.folder.path, self._destination)
         if job.is_done:
             log.info("Already finished, in %s.", job.folder.path)
             if is_leader and undelivered(job.folder):
                 process.sender.follow(job.folder.path, self._destination)
         if is_leader or self._process:  # Other ranks' folder is their own, and gives their status.
-            self._folder.report_job(self._launch, node.job.num, job.folder, ending.exit_status)
-        self._stop_signal = ending.stop_signal
-        if ending.exit_status:
-            raise self._scored(JobFailed(str(error)) if error else failure(job, ending))
+            self._folder.report_job(self._launch, node.job.num, job.folder, outcome.exit_status)
+        self._stop_signal = outcome.signal
+        if not outcome.is_finished:
+            raise self._scored(failure(outcome))
         return self._objective(job.folder.read_result()) if is_leader else 0.0
 
     def _scored(self, error: JobFailed) -> JobFailed:
@@ -225,7 +225,7 @@ def _data_fingerprint(job: Job, process: Process) -> str:
     import torch
 
     from ddp_suite.jobs.building.from_config import data_builder
-    from ddp_suite.jobs.ranks.agreeing import rendezvous_settings
+    from ddp_suite.jobs.ranks.agreement import rendezvous_settings
 
     method, timeout = rendezvous_settings(job.given or {})
 

@@ -16,49 +16,52 @@ from omegaconf import DictConfig, OmegaConf
 from ddp_suite.errors import UserError
 from ddp_suite.jobs.commands.single import SingleRun
 from ddp_suite.jobs.commands.sweep import Sweep, SweepStopped
-from ddp_suite.jobs.config.arguments import Arguments, quote
-from ddp_suite.jobs.config.composing import compose, read_arguments
-from ddp_suite.jobs.config.given import escaped
+from ddp_suite.jobs.config.arguments import Arguments, quote, text_of
+from ddp_suite.jobs.config.composing import read_arguments
 from ddp_suite.jobs.config.resolving import finish_composing
-from ddp_suite.jobs.config.search_path import CONF
+from ddp_suite.jobs.config.search_path import CONF, compose
+from ddp_suite.jobs.config.stored import escaped
 from ddp_suite.jobs.process import Process
 
 
 def train(typed: list[str], process: Process) -> int:
-    started, arguments = time.time(), read_arguments("train", typed)
+    started = time.time()
+    arguments = read_arguments("train", typed)
     single = SingleRun(arguments, process, started)
-    arguments = replace(arguments, overrides=single.overrides)
-
-    @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
-    def main(composed: DictConfig) -> float:
-        return runner.run(composed)
-
+    arguments = replace(arguments, overrides=single.hydras_overrides)
+    under_hydra = hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
     if arguments.flags.get("--cfg") in ("job", "all"):
-        return _show(arguments)
+        return _show(arguments, single.stored)
     if {"--cfg", "--info", "--hydra-help", "--shell-completion"} & set(arguments.flags):
         with _as_command_line(arguments):
-            return main() or 0
-    first, is_sweep = compose(arguments.overrides), "--multirun" in arguments.flags
+            under_hydra(single.run)()  # Hydra prints its answer, and runs nothing.
+        return 0
+    first = compose(arguments.overrides)
+    is_sweep = "--multirun" in arguments.flags
     key = "hydra.sweep.dir" if is_sweep else "hydra.run.dir"
     with _output_folder(first, key, process.placement.is_leader) as folder, ExitStack() as held:
-        runner = Sweep(folder, first, arguments, process) if is_sweep else single
-        if isinstance(runner, Sweep) and process.placement.is_leader:
-            held.enter_context(runner.holding_its_folder())
+        jobs = Sweep(folder, first, arguments, process) if is_sweep else single
+        if isinstance(jobs, Sweep) and process.placement.is_leader:
+            held.enter_context(jobs.holding_its_folder())
         try:
             with suppress(SweepStopped), _as_command_line(arguments, f"{key}={quote(escaped(str(folder)))}"):
-                main()
+                under_hydra(jobs.run)()
         except BaseException as error:
-            runner.end(process, error)
+            jobs.end(process, error)
             raise
-        return runner.end(process)
+        return jobs.end(process)
 
 
-def _show(arguments: Arguments) -> int:
+def _show(arguments: Arguments, stored: DictConfig | None) -> int:
     """As Hydra's `--cfg` does, but after the last step of composing."""
     composed = compose(arguments.overrides)
     package = arguments.flags.get("--package", "").replace("_global_", "")
     HydraConfig.instance().set_config(composed)
-    finish_composing(composed, composed.hydra)
+    if stored:
+        stored.hydra = composed.hydra
+        composed = stored
+    else:
+        finish_composing(composed, composed.hydra)
     keys = [str(key) for key in composed if key != "hydra" or arguments.flags["--cfg"] == "all"]
     if (shown := OmegaConf.select(OmegaConf.masked_copy(composed, keys), package)) is None:
         raise UserError(f"There is no setting {package}.")
@@ -74,7 +77,7 @@ def _as_command_line(arguments: Arguments, *more: str) -> Iterator[None]:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra prints errors its own way, and exits.
     kept = {name: value for name, value in arguments.flags.items() if not name.startswith("--config")}
     flags = [f"{name}={value}" if value else name for name, value in kept.items()]
-    typed, sys.argv = sys.argv, [sys.argv[0], *arguments.overrides, *more, *flags]
+    typed, sys.argv = sys.argv, [sys.argv[0], *map(text_of, arguments.overrides), *more, *flags]
     try:
         yield
     finally:

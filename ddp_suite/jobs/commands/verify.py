@@ -6,19 +6,18 @@ from dataclasses import asdict
 from ddp_suite.backends.runtime import Runtime
 from ddp_suite.checking import settings
 from ddp_suite.errors import counted
-from ddp_suite.jobs.building.from_config import instantiate_parts
-from ddp_suite.jobs.commands.trial import trial_job
+from ddp_suite.jobs.commands.diagnostics import diagnostic_job
 from ddp_suite.jobs.process import Process
+from ddp_suite.jobs.ranks.runners import DiagnosticRunner
 from ddp_suite.jobs.ranks.running import run_job
-from ddp_suite.jobs.ranks.train import TrainingWork
 from ddp_suite.launch.signals import StopRequest
 from ddp_suite.runs.environment import describe_environment
 from ddp_suite.runs.files import write_json
 from ddp_suite.runs.job import Job
 from ddp_suite.runs.logs import JobLog, format_table, log
+from ddp_suite.runs.outcome import Outcome
 from ddp_suite.runs.outputs import Outputs
 from ddp_suite.runs.records import FORMAT_VERSION
-from ddp_suite.training.description import describe_setting
 from ddp_suite.verify.stages import Stage
 from ddp_suite.verify.steps import Verification, VerifySettings
 
@@ -26,28 +25,26 @@ _REPORT = "verify.json"
 
 
 def verify(typed: list[str], process: Process) -> int:
-    job = trial_job("verify", typed, asdict(VerifySettings()), [_REPORT])
-    return run_job(job, VerifyWork, process)[1].exit_status
+    job = diagnostic_job("verify", typed, asdict(VerifySettings()), [_REPORT])
+    return run_job(job, VerifyRunner, process)[1].exit_status
 
 
-class VerifyWork(TrainingWork):
-    """Builds what training would."""
-
+class VerifyRunner(DiagnosticRunner):
     def __init__(self, job: Job, process: Process) -> None:
-        super().__init__(job, process, instantiate_parts)
+        super().__init__(job, process)
         self._settings = settings(VerifySettings, "verify", job.config["verify"])
 
-    def run(self, runtime: Runtime, stop: StopRequest, job_log: JobLog) -> int:
-        stop.end_on_signal()  # There is nothing to save.
-        log.info("%s\n", describe_setting(self._job.config, self._components, self.backend, runtime))
-        verification = Verification(self._components, runtime)
+    def run(self, runtime: Runtime, stop: StopRequest, job_log: JobLog) -> Outcome:
+        self.begin(runtime, stop)
+        verification = Verification(self.components, runtime)
         verification.run(self._settings.steps)
         if runtime.world.is_leader:
             self._report(verification, runtime)
-        return int(runtime.world.broadcast(bool(verification.stages.first_difference)))
+        differs = runtime.world.broadcast(bool(verification.stages.first_difference))
+        return Outcome("failed" if differs else "finished")
 
     def _report(self, verification: Verification, runtime: Runtime) -> None:
-        job, stages, used = self._job, verification.stages, runtime.describe()
+        job, stages, used = self.job, verification.stages, runtime.describe()
         verdict, file = _verdict(verification), job.folder.path / _REPORT
         record = {
             "format_version": FORMAT_VERSION,

@@ -3,9 +3,11 @@
 import os
 import re
 import shlex
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Override, Quote, QuotedString
@@ -14,53 +16,56 @@ from hydra.errors import HydraException
 from ddp_suite.errors import UserError
 from ddp_suite.runs.config import GROUPS
 from ddp_suite.runs.credentials import as_interpolations, hide_credentials
+from ddp_suite.runs.keys import Trait, has_trait
 from ddp_suite.tracking.destination import URI_VARIABLE
 
-_PATH_KEYS = ("dataset.root", "dataset.labels", "loader.cache_dir", "hydra.run.dir", "hydra.sweep.dir")
-_PATH_KEYS_OF_COMMANDS = ("resume", "weights", "checkpoint", "input", "output")
-_TEXT_KEYS = (
-    "mlflow.tracking_uri",
-    "mlflow.run_name",
-    "mlflow.experiment",
-    "mlflow.register_as",
-    "backend.init_method",
-)
 _SHORT_FLAGS = {"-m": "--multirun", "-r": "--run", "-c": "--cfg", "-p": "--package", "-i": "--info"}
 _SHORT_FLAGS |= {"-cd": "--config-dir", "-cp": "--config-path", "-cn": "--config-name"}
 _SHORT_FLAGS |= {"-sc": "--shell-completion"}
 _CONFIG_FLAGS = ("--config-dir", "--config-path", "--config-name")
 _PLAIN_FLAGS = ("--multirun", "--run", "--resolve", "--hydra-help", "--shell-completion")
-_ADDS_AN_OPTION = rf"\+({'|'.join(GROUPS)}|callbacks|experiment)=[^{{]"
+_ADDS_AN_OPTION = rf"\+({'|'.join(GROUPS)}|experiment)=[^{{]"
 _UP_TO_A_COMMA = r"(?:\$\{(?:\$\{.*?\}|.)*?\}|[^,])+"  # But not one inside ${...}.
+
+
+class CommandLine(NamedTuple):
+    """As it was typed, but for secrets."""
+
+    overrides: list[str]
+    flags: dict[str, str]
+    """By long name, with its value or an empty one."""
+    text: str
+
+    def parsed(self, is_sweep: bool) -> "Arguments":
+        overrides = []
+        added: list[str] = []
+        for typed in self.overrides:
+            # Our defaults list has every group already, so Hydra would refuse the usual `+`.
+            override = _tidy(typed[1:] if re.match(_ADDS_AN_OPTION, typed) else typed, is_sweep)
+            if override.is_sweep_override() and not is_sweep:
+                remedy = f"Add --multirun, or write a list as [{text_of(override).partition('=')[2]}]."
+                raise UserError(f"{text_of(override)} has several values. {remedy}")
+            if not typed.startswith("+callbacks=") or typed.startswith("+callbacks={"):
+                overrides.append(override)
+            elif names := names_in(override):
+                added += names
+            else:  # A sweep over them.
+                overrides.append(_tidy(typed[1:], is_sweep))
+        return Arguments(overrides, self.flags, self.text, added)
 
 
 @dataclass(frozen=True)
 class Arguments:
-    overrides: list[str]
+    overrides: list[Override]
     flags: dict[str, str]
-    """By long name, with its value or an empty one."""
     command: str
     """As typed, without passwords."""
     added_callbacks: list[str]
 
     def value(self, key: str) -> str | None:
         """The last value that the command line gives the key."""
-        values = [parse(text).value() for text in self.overrides if parse(text).key_or_group == key]
+        values = [override.value() for override in self.overrides if override.key_or_group == key]
         return str(values[-1]).replace(r"\${", "${") if values and values[-1] is not None else None
-
-    def tidied(self, is_sweep: bool) -> "Arguments":
-        overrides, added = [], list[str]()
-        for text in (_tidy(text, is_sweep) for text in self.overrides):
-            override = parse(text)
-            if override.is_sweep_override() and not is_sweep:
-                remedy = f"Add --multirun, or write a list as [{text.partition('=')[2]}]."
-                raise UserError(f"{text} has several values. {remedy}")
-            value = override.value() if text.startswith("+callbacks=") else None
-            if isinstance(value, str | list):
-                added += [value] if isinstance(value, str) else map(str, value)
-            else:  # Our defaults list has every group already, so Hydra would refuse the usual `+`.
-                overrides.append(text[1:] if re.match(_ADDS_AN_OPTION, text) else text)
-        return replace(self, overrides=overrides, added_callbacks=added)
 
 
 @lru_cache(1024)
@@ -69,19 +74,35 @@ def parse(override: str) -> Override:
     return OverridesParser.create().parse_overrides([override])[0]
 
 
+def text_of(override: Override) -> str:
+    """For Hydra, which takes only text."""
+    return str(override.input_line)
+
+
+def names_in(override: Override) -> list[str]:
+    """The options that it picks, if its value is one name or a list."""
+    value = override.value()
+    if isinstance(value, list):
+        return list(map(str, value))
+    return [value] if isinstance(value, str) else []
+
+
 def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def split_arguments(command: str, typed: list[str]) -> Arguments:
-    """Into flags and overrides, in any order. But for secrets, the overrides are as they were typed."""
+def split_arguments(command: str, typed: list[str]) -> CommandLine:
+    """Into flags and overrides, in any order. argparse would take a slip such as `-pretrained` for `-p`."""
     typed = list(map(_without_secrets, typed))
     overrides, flags, remaining = [], {}, list(typed)
     while remaining:
         argument = remaining.pop(0)
         name, has_value, value = argument.partition("=")
         name = _SHORT_FLAGS.get(name, name)
-        if name in ("--local-rank", "--local_rank"):  # torch.distributed.launch also sets LOCAL_RANK.
+        if name in (
+            "--local-rank",
+            "--local_rank",
+        ):  # From torch.distributed.launch, which sets LOCAL_RANK too.
             remaining = remaining if has_value else remaining[1:]
         elif name in (*_CONFIG_FLAGS, *_PLAIN_FLAGS, "--cfg", "--package", "--info"):
             if command != "train" and name not in _CONFIG_FLAGS:
@@ -98,7 +119,7 @@ def split_arguments(command: str, typed: list[str]) -> Arguments:
         else:
             overrides.append(argument)
     as_typed = hide_credentials(shlex.join(["ddp-suite", *command.split(), *typed]))
-    return Arguments(overrides, flags, as_typed, [])
+    return CommandLine(overrides, flags, as_typed)
 
 
 def _without_secrets(argument: str) -> str:
@@ -129,18 +150,18 @@ def _as_text(value: object) -> str:
     return quote(value) if isinstance(value, str) else "null" if value is None else str(value)
 
 
-def _tidy(argument: str, is_sweep: bool) -> str:
+def _tidy(argument: str, is_sweep: bool) -> Override:
     key, _, value = argument.partition("=")
-    name, is_path = key.lstrip("+"), key.lstrip("+") in (*_PATH_KEYS, *_PATH_KEYS_OF_COMMANDS)
+    name, is_path = key.lstrip("+"), has_trait(key.lstrip("+"), Trait.PATH)
     if name == "mlflow.tracking_uri" and hide_credentials(value) != value:
         os.environ[URI_VARIABLE] = value.strip("'\"")  # Hydra would write it to multirun.yaml.
-        return f"{key}=null"
+        return parse(f"{key}=null")
     if name.startswith("mlflow.tags."):
         key, argument = f"++{name}", f"++{name}={value}"
     is_list = is_sweep and not name.startswith("hydra") and not os.path.exists(value)  # noqa: PTH110
     is_choice = is_list and re.fullmatch(r"choice\(.*\)", value)
     is_tables = name == "dataset.labels" and re.fullmatch(r"\[.*\]", value)
-    if (is_path or name in _TEXT_KEYS) and not (
+    if (is_path or has_trait(name, Trait.TEXT)) and not (
         is_choice or is_tables or re.fullmatch(r"""null|(['"]).*\1""", value)
     ):
         parts = re.findall(_UP_TO_A_COMMA, value) if is_list else [value]
@@ -149,11 +170,8 @@ def _tidy(argument: str, is_sweep: bool) -> str:
         parts = [p.replace("${", r"\${") if is_path and os.path.exists(p) else p for p in parts]  # noqa: PTH110
         argument = f"{key}={','.join(map(quote, parts))}"
     for candidate in [argument] if value.startswith(("[", "{")) else [argument, f"{key}={quote(value)}"]:
-        try:
-            parse(candidate)
-        except HydraException:
-            continue
-        return candidate
+        with suppress(HydraException):
+            return parse(candidate)
     raise UserError(f"Cannot read {argument!r}. Write key=value, a list as [a,b] and a mapping as {{a:1}}.")
 
 

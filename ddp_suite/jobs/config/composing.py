@@ -4,32 +4,20 @@ import itertools
 import math
 import secrets
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import hydra
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import ChoiceSweep, Override, RangeSweep
 from omegaconf import DictConfig, OmegaConf
 
 from ddp_suite.errors import UserError
-from ddp_suite.jobs.config.arguments import Arguments, parse, quote, split_arguments
-from ddp_suite.jobs.config.given import use_config, use_stored_config
-from ddp_suite.jobs.config.search_path import CONF, mount, read_yaml
+from ddp_suite.jobs.config.arguments import Arguments, parse, quote, split_arguments, text_of
+from ddp_suite.jobs.config.primary import use_config, use_runs_config
+from ddp_suite.jobs.config.search_path import CONF, compose, mount, read_yaml
 from ddp_suite.runs.config import GROUPS, Config
 from ddp_suite.runs.credentials import as_interpolations
 from ddp_suite.runs.folder import RunFolder
-
-
-def compose(overrides: Sequence[str], name: str = "config") -> DictConfig:
-    """With the `hydra` node. Swept keys are left at their defaults."""
-    single = [text for text in overrides if not parse(text).is_sweep_override()]
-    is_running = GlobalHydra.instance().is_initialized()
-    with nullcontext() if is_running else hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        return hydra.compose(name, single, return_hydra_config=True)
 
 
 def read_arguments(command: str, typed: list[str], own_keys: Config | None = None) -> Arguments:
@@ -45,26 +33,36 @@ def read_arguments(command: str, typed: list[str], own_keys: Config | None = Non
     mount([folder.absolute() for folder in folders.values()])
     token = secrets.token_hex(3)  # Jobs started in the same second must not share a folder.
     OmegaConf.register_new_resolver("launch_token", lambda: token, replace=True)
-    arguments = raw.tidied(is_sweep=True)
-    first = _use_primary(_primary_file(raw.flags, list(folders.values())), arguments, own_keys or {})
+    arguments = raw.parsed(is_sweep=True)
+    lifted = _use_primary(_primary_file(raw.flags, list(folders.values())), arguments, own_keys or {})
     is_sweep = "--multirun" in raw.flags or arguments.value("hydra.mode") == "MULTIRUN"
-    picks = [t for t in first + arguments.overrides if t.startswith(("experiment=", "hydra.searchpath="))]
-    swept, in_file = [], list[str]()
+    picks = [
+        each
+        for each in lifted + arguments.overrides
+        if each.key_or_group in ("experiment", "hydra.searchpath")
+    ]
+    recipe = None
     if command == "train" and (is_sweep or picks or {"--config-name", "--config-path"} & set(raw.flags)):
         recipe = compose(picks)
         is_sweep |= "MULTIRUN" in str(recipe.hydra.mode) and arguments.value("hydra.mode") != "RUN"
-        swept = [f"{k}." for k in swept_keys(recipe, arguments.overrides) if k in (*GROUPS, "experiment")]
-        in_file = [f"{key}=" for key in recipe.hydra.sweeper.get("params") or ()]
-    arguments = raw.tidied(is_sweep)
-    # `model=resnet18,resnet50 model.stem=small`: Hydra would look for `stem` in the default model.
-    unknown = tuple(f"{group}." for group in GROUPS) if "experiment." in swept else tuple(swept)
-    # A key replaces the recipe's sweep of it only if it is written alike.
-    overrides = [
-        f"++{text}" if text.startswith(unknown) and not text.startswith(tuple(in_file)) else text
-        for text in arguments.overrides
-    ]
+    if not is_sweep:  # A comma in a path is then part of it.
+        arguments = raw.parsed(is_sweep=False)
+    overrides = _forced_where_swept(arguments.overrides, recipe) if recipe else arguments.overrides
     flags = raw.flags | ({"--multirun": ""} if is_sweep else {})
-    return replace(arguments, overrides=first + overrides, flags=flags)
+    return replace(arguments, overrides=lifted + overrides, flags=flags)
+
+
+def _forced_where_swept(overrides: list[Override], recipe: DictConfig) -> list[Override]:
+    """In `model=resnet18,resnet50 model.stem=small`, Hydra would look for `stem` in the default model."""
+    swept = swept_keys(recipe, overrides)
+    sections = tuple(f"{group}." for group in GROUPS if group in swept or "experiment" in swept)
+    in_recipe = recipe.hydra.sweeper.get("params") or ()  # A key replaces that sweep only if written alike.
+    return [
+        parse(f"++{text_of(override)}")
+        if text_of(override).startswith(sections) and override.key_or_group not in in_recipe
+        else override
+        for override in overrides
+    ]
 
 
 def _primary_file(flags: dict[str, str], folders: list[Path]) -> Path | None:
@@ -77,12 +75,10 @@ def _primary_file(flags: dict[str, str], folders: list[Path]) -> Path | None:
     return None if file.samefile(CONF / "config.yaml") else file
 
 
-def _use_primary(file: Path | None, arguments: Arguments, own_keys: Config) -> list[str]:
+def _use_primary(file: Path | None, arguments: Arguments, own_keys: Config) -> list[Override]:
     """Returns as overrides what Hydra allows only in its own primary config."""
     if file and (run := RunFolder(file.parent)).config_file == file and run.result_file.exists():
-        stored = run.read_config()
-        stored["mlflow"]["run_id"] = None  # That MLflow run is the old run's.
-        use_stored_config(stored | own_keys, arguments.added_callbacks, arguments.overrides)
+        use_runs_config(run.read_config() | own_keys, arguments.added_callbacks, arguments.overrides)
         return []
     config: Any = OmegaConf.to_container(read_yaml(file)) if file else {}
     paths = config.get("hydra", {}).pop("searchpath", None)
@@ -90,21 +86,22 @@ def _use_primary(file: Path | None, arguments: Arguments, own_keys: Config) -> l
     if config or own_keys or arguments.added_callbacks:  # submitit pickles what Hydra is given here.
         use_config(as_interpolations(config) | own_keys, arguments.added_callbacks)
     lifted = [f"hydra.searchpath=[{','.join(map(quote, paths))}]"] if paths else []
-    if not any(text.startswith("experiment=") for text in arguments.overrides):
+    if not any(override.key_or_group == "experiment" for override in arguments.overrides):
         lifted += [f"experiment={pick['experiment']}" for pick in picks if pick.get("experiment")]
-    return lifted
+    return list(map(parse, lifted))
 
 
-def _sweeps(composed: DictConfig, overrides: list[str]) -> dict[str, Override]:
+def _sweeps(composed: DictConfig, overrides: list[Override]) -> dict[str, Override]:
     in_file = [f"{key}={values}" for key, values in (composed.hydra.sweeper.get("params") or {}).items()]
-    return {o.key_or_group: o for o in map(parse, in_file + overrides) if o.is_sweep_override()}
+    every = [*map(parse, in_file), *overrides]
+    return {override.key_or_group: override for override in every if override.is_sweep_override()}
 
 
-def swept_keys(composed: DictConfig, overrides: list[str]) -> list[str]:
+def swept_keys(composed: DictConfig, overrides: list[Override]) -> list[str]:
     return list(_sweeps(composed, overrides))
 
 
-def most_ranks(composed: DictConfig, overrides: list[str]) -> int:
+def most_ranks(composed: DictConfig, overrides: list[Override]) -> int:
     """The largest rank count that a grid names."""
     counts = [composed.backend.get("nproc")]
     if sweep := _sweeps(composed, overrides).get("backend.nproc"):
@@ -112,7 +109,7 @@ def most_ranks(composed: DictConfig, overrides: list[str]) -> int:
     return max((count for count in counts if isinstance(count, int)), default=1)
 
 
-def grid_size(composed: DictConfig, overrides: list[str]) -> int:
+def grid_size(composed: DictConfig, overrides: list[Override]) -> int:
     """Without listing the jobs, as Hydra would. A `glob` counts as one."""
 
     def size(sweep: object) -> int:

@@ -8,12 +8,12 @@ from typing import cast
 
 import yaml
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from ddp_suite.errors import UserError, install_hint, some, suggest
-from ddp_suite.jobs.config.composing import compose
-from ddp_suite.jobs.config.search_path import find_configs, options
+from ddp_suite.jobs.config.arguments import parse
+from ddp_suite.jobs.config.search_path import compose, find_configs, options
 from ddp_suite.runs.config import GROUPS, Config, flatten
 
 _OTHER_TOOLS_KEYS = {
@@ -26,7 +26,7 @@ _OTHER_TOOLS_KEYS = {
 
 
 @contextmanager
-def explaining_config_errors(typed: Sequence[str] = (), primary: str = "config") -> Iterator[None]:
+def explaining_config_errors(typed: Sequence[str] = ()) -> Iterator[None]:
     """`typed` is the command line, whose options decide which keys there are."""
     try:
         yield
@@ -40,10 +40,10 @@ def explaining_config_errors(typed: Sequence[str] = (), primary: str = "config")
         message = re.sub(r"\n\s+(full_key|object_type|reference_type)\b.*", "", str(error))
         if match := re.match(r"Could not override '([^']+)'", message):
             picks = [text for text in typed if text.partition("=")[0] in (*GROUPS, "callbacks", "experiment")]
-            composed = compose([], primary)
+            composed = compose([])
             with suppress(HydraException):
-                composed = compose(picks, primary)
-            message = _unknown_key(match[1], cast(Config, OmegaConf.to_container(composed)) | {"hydra": {}})
+                composed = compose(list(map(parse, picks)))
+            raise unknown_key(match[1], composed) from error
         raise UserError(message or str(error.__cause__)) from error
 
 
@@ -60,7 +60,8 @@ def _missing_option(error: MissingConfigException) -> str:
     return f"There is no {group}={name}. {suggest(name, error.options or options(group))}"
 
 
-def _unknown_key(key: str, config: Config) -> str:
+def unknown_key(key: str, composed: DictConfig) -> UserError:
+    config: Config = cast(Config, OmegaConf.to_container(composed)) | {"hydra": {}}
     section, _, last = key.rpartition(".")
     known = [name for name in flatten(config) if not re.search("^choices|_target_$", name)]
     same_end = [name for name in known if name.endswith(f".{last}") and not name.startswith("callbacks")]
@@ -78,4 +79,4 @@ def _unknown_key(key: str, config: Config) -> str:
     else:
         tops = [name for name in config if name not in ("choices", "hydra")]
         hint = suggest(key, tops if not section or not difflib.get_close_matches(key, known) else known)
-    return f"There is no setting {key}. {hint}"
+    return UserError(f"There is no setting {key}. {hint}")

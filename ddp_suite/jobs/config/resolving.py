@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from ddp_suite.errors import UserError
 from ddp_suite.jobs.config.arguments import parse
-from ddp_suite.jobs.config.composing import compose
-from ddp_suite.jobs.config.given import GIVEN
+from ddp_suite.jobs.config.primary import GIVEN
 from ddp_suite.jobs.config.search_path import (
     CONF,
+    compose,
     find_configs,
     hydra_runtime,
     job_overrides,
@@ -26,38 +27,58 @@ from ddp_suite.runs.config import GROUPS, SECTIONS, SETTINGS, Config, flatten
 from ddp_suite.runs.credentials import concealed, holds_secret, revealed
 from ddp_suite.runs.logs import log
 from ddp_suite.runs.records import FORMAT_VERSION
-from ddp_suite.tracking.destination import VARIABLES, settle_section
+from ddp_suite.tracking.destination import settle_section
 
 _DIGITS = "ddp_suite.data.digits"
+_NOT_SETTINGS = ("hydra", "bench", "verify", "choices", "format_version")
 
 
 def finish_composing(composed: DictConfig, node: Any) -> Config:
     """In place, as `--cfg job` shows it. `node` is Hydra's own. Returns the option of each group."""
-    for key in SECTIONS:
-        if not isinstance(composed.get(key), DictConfig):
-            remedy = f" To pick an option in a file, list `override /{key}: NAME` under `defaults`."
-            raise UserError(
-                f"{key} must hold keys and values, not {composed.get(key)!r}."
-                + (remedy if key in GROUPS else "")
-            )
+    _check_sections(composed)
     choices = {group: node.runtime.choices.get(group) for group in (*GROUPS, "experiment")}
-    typed = {text: parse(text).key_or_group for text in job_overrides(node)}
+    overrides = job_overrides(node)
     with open_dict(composed):
-        stored = composed.pop("choices", None) or {}
+        stored = composed.pop("choices", None) or {}  # If `--config-name` has named a run's config.
         composed.pop("format_version", None)
-        for name in [name for name in composed.callbacks if stored and composed.callbacks[name] is None]:
-            del composed.callbacks[name]
-        _drop_recipe_leftovers(composed, node, choices, typed)
-    free = [str(key) for key in composed if key not in (*SETTINGS, "hydra", "bench", "verify")]
-    typed_tops = {key.partition(".")[0] for key in typed.values()}
-    warnings = _check_free_keys(
-        composed, [key for key in free if not stored or key in typed_tops], typed_tops
-    )
-    for warning in [*warnings, *_doubts_about_files(node, choices)] if is_leader() else ():
-        log.warning("%s", warning)
+        _apply_what_was_typed(composed, overrides, is_stored=bool(stored))
+        _drop_recipe_leftovers(composed, node, choices, overrides)
+    _warn(_doubts_about_files(node, choices))
     for group in (group for group in GROUPS if choices[group] == GIVEN):
         choices[group] = stored.get(group) or composed[group]._target_.rpartition(".")[2]
     return choices | {"experiment": choices["experiment"] or stored.get("experiment")}
+
+
+def finish_merging(merged: DictConfig, overrides: Sequence[Override]) -> None:
+    """As `finish_composing`, for a stored config."""
+    _check_sections(merged)
+    _apply_what_was_typed(merged, overrides, is_stored=True)
+
+
+def _check_sections(config: DictConfig) -> None:
+    for key in SECTIONS:
+        if not isinstance(config.get(key), DictConfig):
+            remedy = f" To pick an option in a file, list `override /{key}: NAME` under `defaults`."
+            raise UserError(
+                f"{key} must hold keys and values, not {config.get(key)!r}."
+                + (remedy if key in GROUPS else "")
+            )
+
+
+def _apply_what_was_typed(config: DictConfig, overrides: Sequence[Override], is_stored: bool) -> None:
+    typed = {override.key_or_group for override in overrides}
+    if "trainer.batch_size" in typed and "trainer.batch_size_per_rank" not in typed:
+        config.trainer.batch_size_per_rank = None
+    for name in [name for name in config.callbacks if is_stored and config.callbacks[name] is None]:
+        del config.callbacks[name]
+    typed_tops = {key.partition(".")[0] for key in typed}
+    free = [str(key) for key in config if key not in (*SETTINGS, *_NOT_SETTINGS)]
+    _warn(_check_free_keys(config, [key for key in free if not is_stored or key in typed_tops], typed_tops))
+
+
+def _warn(warnings: list[str]) -> None:
+    for warning in warnings if is_leader() else ():
+        log.warning("%s", warning)
 
 
 def job_config(composed: DictConfig, node: Any) -> Config:
@@ -68,7 +89,7 @@ def job_config(composed: DictConfig, node: Any) -> Config:
     }
 
 
-def training_config(overrides: list[str]) -> tuple[Config, frozenset[str]]:
+def training_config(overrides: list[Override]) -> tuple[Config, frozenset[str]]:
     """With its typed keys. For commands that take a job's overrides, but do not run under `hydra.main`."""
     composed = compose(overrides)
     HydraConfig.instance().set_config(composed)
@@ -92,26 +113,25 @@ def resolved(composed: DictConfig, start: Path, only: Collection[str] = ()) -> C
         if (path := section.get(key)) is not None:
             section[key] = str(start / Path(str(path)).expanduser()) if path or key == "root" else None
     if "mlflow" in config:
-        untouched = [key for key in VARIABLES if raw["mlflow"].get(key) == shipped("config")["mlflow"][key]]
-        section = config["mlflow"] | dict.fromkeys(untouched)
+        section = config["mlflow"]
         uri = section.get("tracking_uri")
         section["tracking_uri"] = revealed(uri, "mlflow.tracking_uri")
         config["mlflow"] = settle_section(section, start, uri_is_secret=holds_secret(uri))
     return config
 
 
-def _drop_recipe_leftovers(composed: DictConfig, node: Any, choices: Config, typed: dict[str, str]) -> None:
+def _drop_recipe_leftovers(
+    composed: DictConfig, node: Any, choices: Config, overrides: list[Override]
+) -> None:
     """`optimizer=adamw` on top of a recipe for SGD must not inherit that recipe's rate and momentum.
 
     What means the same for every option stays, such as a warm-up, or `pretrained` for another model.
     """
-    if "trainer.batch_size" in typed.values() and "trainer.batch_size_per_rank" not in typed.values():
-        composed.trainer.batch_size_per_rank = None
     picks, keys = _picks_and_keys(node, choices["experiment"])
     for group, option in picks.items():
         if keys[group] and option != choices[group]:
-            own = [text for text, key in typed.items() if key.startswith(f"{group}.")]
-            fresh: Any = OmegaConf.to_container(compose([f"{group}={choices[group]}", *own])[group])
+            own = [override for override in overrides if override.key_or_group.startswith(f"{group}.")]
+            fresh: Any = OmegaConf.to_container(compose([parse(f"{group}={choices[group]}"), *own])[group])
             old: Any = OmegaConf.to_container(composed[group])
             lasting = fresh if group == "model" else shipped("config").get(group, ())
             composed[group] = fresh | {
@@ -161,14 +181,16 @@ def _is_referred_to(key: str, raw: Config) -> bool:
     return bool(re.search(rf"\$\{{([^}}]*[\s:,{{])?(\.*{re.escape(key)}|\.+{name})\b", str(raw)))
 
 
-def typed_keys(composed: DictConfig, overrides: Sequence[str], swept: Collection[str] = ()) -> frozenset[str]:
+def typed_keys(
+    composed: DictConfig, overrides: Sequence[Override], swept: Collection[str] = ()
+) -> frozenset[str]:
     """Those that the command line sets, and that must have an effect on this job.
 
     Not one that another key refers to, nor one that may be meant for another of a sweep's jobs.
     """
     raw: Any = OmegaConf.to_container(composed)
     raw.pop("hydra", None)
-    keys = {parse(text).key_or_group for text in overrides if not text.startswith("~")}
+    keys = {override.key_or_group for override in overrides if not override.is_delete()}
     dataset = raw["dataset"]
     if dataset.get("_target_") == _DIGITS and Path(str(dataset.get("root"))).name != "data":
         keys.add("dataset.root")  # A file that names a folder has left out the data set.

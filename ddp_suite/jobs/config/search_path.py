@@ -1,19 +1,25 @@
 """Where Hydra finds configs: the user's first, so that an option in a later release never replaces theirs."""
 
 import copy
+import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import hydra
 from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 
 from ddp_suite.errors import UserError
+from ddp_suite.jobs.config.arguments import parse, text_of
 
 _PACKAGE = Path(__file__).parents[2]
 _HOME = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent  # A wheel, or else a checkout.
@@ -48,10 +54,10 @@ def hydra_runtime(hydra_node: Any) -> Any:
     return OmegaConf.to_container(hydra_node.runtime, resolve=False)
 
 
-def job_overrides(hydra_node: Any) -> list[str]:
+def job_overrides(hydra_node: Any) -> list[Override]:
     """As they were typed. Reading them one by one would resolve them, secrets and all."""
     overrides: Any = OmegaConf.to_container(hydra_node.overrides.task, resolve=False)
-    return list(overrides)
+    return list(map(parse, overrides))
 
 
 def find_configs(hydra_node: Any, name: str) -> list[Path]:
@@ -88,11 +94,18 @@ class FolderSource(ConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         file = _place(self.provider, self.path, f"{config_path.removesuffix('.yaml')}.yaml")
         assert file
-        content, header = read_yaml(file), self._get_header_dict(file.read_text(encoding="utf-8-sig"))
+        content = read_yaml(file)
         is_recipe = config_path.lstrip("/").startswith("experiment/")
-        return ConfigResult(
-            self.provider, self.full_path(), content, {"package": "_global_"} if is_recipe else header
-        )
+        package = "_global_" if is_recipe else _package(file)
+        return ConfigResult(self.provider, self.full_path(), content, {"package": package})
+
+
+def _package(file: Path) -> str | None:
+    """From the `# @package NAME` among the comments that it begins with."""
+    found = re.match(
+        r"(?:[ \t]*(?:#.*)?\n)*?[ \t]*#[ \t]*@package[ \t]+(\S+)", file.read_text(encoding="utf-8-sig")
+    )
+    return found[1] if found else None
 
 
 def mount(added: Sequence[Path] = ()) -> None:
@@ -106,6 +119,14 @@ def mount(added: Sequence[Path] = ()) -> None:
 
     for plugin in (FolderSource, SearchPath):
         Plugins.instance().register(plugin)
+
+
+def compose(overrides: Sequence[Override], name: str = "config") -> DictConfig:
+    """With the `hydra` node. Swept keys are left at their defaults."""
+    single = [text_of(override) for override in overrides if not override.is_sweep_override()]
+    is_running = GlobalHydra.instance().is_initialized()
+    with nullcontext() if is_running else hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        return hydra.compose(name, single, return_hydra_config=True)
 
 
 def read_yaml(file: Path) -> DictConfig:

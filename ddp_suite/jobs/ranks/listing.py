@@ -11,7 +11,7 @@ from ddp_suite.data import Source
 from ddp_suite.data.builder import DataBuilder
 from ddp_suite.data.images import StoredImages
 from ddp_suite.jobs.process import Process
-from ddp_suite.jobs.ranks.agreeing import together
+from ddp_suite.jobs.ranks.agreement import together
 
 
 def list_once_per_host(data: DataBuilder, process: Process) -> None:

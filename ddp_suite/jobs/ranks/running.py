@@ -6,51 +6,60 @@ from dataclasses import replace
 from pydantic import NonNegativeInt
 
 from ddp_suite.checking import checked_value
-from ddp_suite.errors import JobError
+from ddp_suite.errors import JobError, UserError
 from ddp_suite.jobs.process import Process
-from ddp_suite.jobs.ranks.agreeing import claim, job_timeout, settle
-from ddp_suite.jobs.ranks.life import MakeWork, run_rank
+from ddp_suite.jobs.ranks.agreement import agree_on, claim, job_timeout
+from ddp_suite.jobs.ranks.rank import MakeRunner, run_rank
 from ddp_suite.jobs.ranks.starting import OwnRanks
 from ddp_suite.launch import elastic
-from ddp_suite.launch.local import Ending
 from ddp_suite.launch.placement import OWN, has_started_mpi
-from ddp_suite.runs import resuming
-from ddp_suite.runs.job import Job
+from ddp_suite.runs.job import Job, Start
 from ddp_suite.runs.logs import JobLog, log
+from ddp_suite.runs.outcome import Outcome
 
 
-def run_job(job: Job, make_work: MakeWork, process: Process, may_restart: bool = False) -> tuple[Job, Ending]:
-    job, ranks = settle(job, process), OwnRanks(make_work, process)
-    placement, nproc = process.placement, job.config["backend"].get("nproc", "auto")
+def run_job(job: Job, make_runner: MakeRunner, process: Process) -> tuple[Job, Outcome]:
+    """Also returns the job as the ranks have agreed on it."""
+    job = agree_on(job, process)
+    placement = process.placement
+    nproc = job.config["backend"].get("nproc", "auto")
     if placement.launcher != OWN and nproc not in ("auto", placement.local_size, placement.world_size):
         log.warning("backend.nproc=%s does not apply: %s starts the ranks.", nproc, placement.launcher)
-    limit = _restart_limit(job) if may_restart else 0
+    limit = _restart_limit(job) if job.start else 0
     # A fork after MPI's start cannot use a GPU, so then even a launcher's only task is the rank itself.
     if (process.rendezvous or has_started_mpi(placement)) and not (limit or job.is_done):
-        return job, run_rank(job, make_work, process)
+        return job, run_rank(job, make_runner, process)
+    ranks = OwnRanks(make_runner, process)
     restarts = 0
     with process.watched(job_timeout(job)) if process.rendezvous else nullcontext():
         while not job.is_done:
             job = replace(job, will_restart=restarts < limit)
             try:
-                ending = ranks.run(job)
+                outcome = ranks.run(job)
             except JobError as error:
-                if not job.will_restart or error.exit_status != JobError.exit_status:
+                if not job.will_restart or isinstance(error, UserError):
                     raise
-                ending = Ending(error.exit_status, str(error))
-            if not (job.will_restart and _is_a_fault(ending, job, process)):
-                if ending.unreported_cause:
-                    log.error("%s", ending.unreported_cause)
-                return job, ending
+                outcome = _unshown(error)
+            # Bad input and divergence would only happen again, and a signal asks for a stop.
+            if not job.will_restart or outcome.status != "failed" or outcome.signal:
+                return job, _shown(outcome)
             restarts += 1
-            _announce(job, process, ending.unreported_cause, f"Restart {restarts} of {limit}.")
+            _announce_restart(job, process, outcome, f"Restart {restarts} of {limit}.")
             try:
-                job = claim(replace(job, claim=resuming.restarted_run), process)
+                job = claim(replace(job, start=Start.RESTART), process)
             except JobError as error:
-                if placement.is_leader:
-                    job.folder.close_if_abandoned("failed", str(error))
-                raise
-    return job, Ending(0)
+                return job, _shown(_unshown(error))
+    return job, Outcome()
+
+
+def _unshown(error: JobError) -> Outcome:
+    return replace(Outcome.of_error(error), is_shown=False)
+
+
+def _shown(outcome: Outcome) -> Outcome:
+    if not outcome.is_shown:
+        log.error("%s", outcome.error)
+    return replace(outcome, is_shown=True)
 
 
 def _restart_limit(job: Job) -> int:
@@ -59,16 +68,8 @@ def _restart_limit(job: Job) -> int:
     return 0 if elastic.agent_restarts() else limit
 
 
-def _is_a_fault(ending: Ending, job: Job, process: Process) -> bool:
-    """Bad input and divergence would only happen again, and a signal asks for a stop."""
-    if ending.exit_status != JobError.exit_status or ending.stop_signal:
-        return False
-    has_diverged = process.placement.is_leader and job.folder.read_result().get("status") == "diverged"
-    return not (process.rendezvous.broadcast(has_diverged) if process.rendezvous else has_diverged)
-
-
-def _announce(job: Job, process: Process, *sentences: str | None) -> None:
+def _announce_restart(job: Job, process: Process, fault: Outcome, count: str) -> None:
     with JobLog(job.folder.path).listening(process.placement.is_leader) as job_log:
         if process.placement.is_leader and job.folder.holds_run():
             job_log.start_writing()
-        log.warning("%s", " ".join(filter(None, sentences)))
+        log.warning("%s", count if fault.is_shown else f"{fault.error} {count}")

@@ -14,36 +14,36 @@ import torch
 from ddp_suite.backends.catalogue import require_working
 from ddp_suite.errors import JobError, UserError
 from ddp_suite.jobs.process import Process
-from ddp_suite.jobs.ranks.agreeing import job_timeout, rendezvous_settings
-from ddp_suite.jobs.ranks.life import Checked, MakeWork, run_rank
+from ddp_suite.jobs.ranks.agreement import job_timeout, rendezvous_settings
+from ddp_suite.jobs.ranks.rank import DryRun, MakeRunner, run_rank
 from ddp_suite.launch import local
 from ddp_suite.launch.address import listen
-from ddp_suite.launch.local import Ending
 from ddp_suite.launch.placement import OWN, Placement
 from ddp_suite.launch.rendezvous import Rendezvous
 from ddp_suite.runs.config import flatten
 from ddp_suite.runs.job import Job
 from ddp_suite.runs.logs import JobLog, log, log_to_console, silenced
+from ddp_suite.runs.outcome import Outcome
 
 
 class OwnRanks:
     """Starts the ranks of one job, as often as it is asked to. The job is checked only once."""
 
-    def __init__(self, make_work: MakeWork, process: Process) -> None:
-        self._make_work, self._process = make_work, process
+    def __init__(self, make_runner: MakeRunner, process: Process) -> None:
+        self._make_runner, self._process = make_runner, process
         self._count = 0
-        self._checked: Checked | None = None
+        self._dry_run: DryRun | None = None
 
-    def run(self, job: Job) -> Ending:
+    def run(self, job: Job) -> Outcome:
         if rendezvous := self._process.rendezvous:
             return self._fork_launched_rank(job, rendezvous)
         if not self._count:
-            self._count, self._checked = local.in_child(partial(self._check, job), job_timeout(job))
-        elif self._checked and job.earlier:  # train.log has those lines.
-            self._checked = replace(self._checked, log_lines=())
-        if not self._checked:
+            self._count, self._dry_run = local.in_child(partial(self._check, job), job_timeout(job))
+        elif self._dry_run and job.earlier:  # train.log has those lines.
+            self._dry_run = replace(self._dry_run, log_lines=())
+        if not self._dry_run:
             with tempfile.NamedTemporaryFile() as file:
-                pickle.dump((job, self._make_work), file)
+                pickle.dump((job, self._make_runner), file)
                 file.flush()
                 return local.mpiexec_ranks(
                     self._count, [sys.executable, "-m", __name__, file.name, *sys.path]
@@ -54,7 +54,7 @@ class OwnRanks:
             mains = {placement.rank: self._main(job, placement, listener) for placement in placements}
             return local.fork_ranks(mains, job_timeout(job))
 
-    def _check(self, job: Job) -> tuple[int, Checked | None]:
+    def _check(self, job: Job) -> tuple[int, DryRun | None]:
         """Also downloads, lists and caches. Forked ranks then share one copy of what it read."""
         placement = self._process.placement
         process = self._process.for_own_rank(placement)
@@ -64,16 +64,16 @@ class OwnRanks:
             process.watched(job_timeout(job)),
             process.watchdog.during("building the job"),
         ):
-            work = self._make_work(job, process)
-            require_working(work.backend)
-            count = work.backend.local_ranks(placement) if placement.launcher == OWN else 1
-            needs_mpiexec = work.backend.starts_through_mpiexec and count > 1
+            runner = self._make_runner(job, process)
+            require_working(runner.backend)
+            count = runner.backend.local_ranks(placement) if placement.launcher == OWN else 1
+            needs_mpiexec = runner.backend.starts_through_mpiexec and count > 1
             with silenced(needs_mpiexec):  # Its rank 0 will say the same.
-                source = work.build(count, None)
+                source = runner.build(count, None)
         shared = source if source and source.is_cheap_to_send() else None
-        return count, None if needs_mpiexec else Checked(shared, job_log.lines)
+        return count, None if needs_mpiexec else DryRun(shared, job_log.lines)
 
-    def _fork_launched_rank(self, job: Job, rendezvous: Rendezvous) -> Ending:
+    def _fork_launched_rank(self, job: Job, rendezvous: Rendezvous) -> Outcome:
         """A launcher ends the job when one of its processes dies, so each only watches a rank."""
         placement, store = self._process.placement, rendezvous.new_store()
 
@@ -83,29 +83,31 @@ class OwnRanks:
 
         mains = {placement.rank: self._main(job, placement, rendezvous)}
         own = local.fork_ranks(mains, job_timeout(job), has_failed_elsewhere)
-        if own.exit_status:
+        if not own.is_finished:
             store.set("failed", "")
-        return Ending.of_all([Ending(*fields) for fields in rendezvous.all_gather(astuple(own))])
+        return Outcome.of_all([Outcome(*fields) for fields in rendezvous.all_gather(astuple(own))])
 
-    def _main(self, job: Job, placement: Placement, parents: socket.socket | Rendezvous) -> Callable[[], int]:
+    def _main(
+        self, job: Job, placement: Placement, parents: socket.socket | Rendezvous
+    ) -> Callable[[], Outcome]:
         process = self._process.for_own_rank(placement)
-        return partial(_own_rank, job, self._make_work, process, self._checked, parents)
+        return partial(_own_rank, job, self._make_runner, process, self._dry_run, parents)
 
 
 def _own_rank(
     job: Job,
-    make_work: MakeWork,
+    make_runner: MakeRunner,
     process: Process,
-    checked: Checked | None = None,
+    dry_run: DryRun | None = None,
     parents: socket.socket | Rendezvous | None = None,
-) -> int:
+) -> Outcome:
     log_to_console(process.placement.is_leader)
     try:
         process.meet(*rendezvous_settings(flatten(job.config)), parents)
-        return run_rank(job, make_work, process, checked).exit_status
+        return run_rank(job, make_runner, process, dry_run)
     except JobError as error:
         log.error("%s", error)
-        return error.exit_status
+        return Outcome.of_error(error)
     finally:
         process.close()
 
@@ -115,5 +117,5 @@ if __name__ == "__main__":
     if started_by_mpiexec.placement.world_size == 1:
         log.error("%s did not tell its processes their ranks.", local.find_mpiexec())
         sys.exit(UserError.exit_status)
-    handed_job, handed_work = pickle.loads(Path(sys.argv[1]).read_bytes())
-    sys.exit(_own_rank(handed_job, handed_work, started_by_mpiexec))
+    handed_job, handed_runner = pickle.loads(Path(sys.argv[1]).read_bytes())
+    sys.exit(_own_rank(handed_job, handed_runner, started_by_mpiexec).exit_status)

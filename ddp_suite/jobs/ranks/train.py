@@ -4,85 +4,108 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from ddp_suite.backends import Backend
 from ddp_suite.backends.runtime import Runtime
 from ddp_suite.data import Source
-from ddp_suite.errors import JobError, UserError, some
-from ddp_suite.jobs.failures import Failure
+from ddp_suite.data.builder import DataBuilder
+from ddp_suite.errors import UserError, some
 from ddp_suite.jobs.process import Process
-from ddp_suite.jobs.ranks.life import Work
+from ddp_suite.jobs.ranks.rank import Runner
 from ddp_suite.launch import elastic
 from ddp_suite.launch.signals import StopRequest
-from ddp_suite.reports.outcome import announce
+from ddp_suite.reports.announce import announce
 from ddp_suite.runs.job import Job
 from ddp_suite.runs.logs import JobLog
+from ddp_suite.runs.outcome import Outcome
 from ddp_suite.runs.records import Result
-from ddp_suite.tracking.background import BackgroundSender
-from ddp_suite.training import opening
-from ddp_suite.training.assembly import Parts, assemble
+from ddp_suite.training import checkpointer, startup
 from ddp_suite.training.checkpoint import Checkpoint
+from ddp_suite.training.components import Components
 from ddp_suite.training.trainer import Run, Trainer
 
 
-class TrainingWork(Work):
+class TrainRunner(Runner):
     def __init__(
-        self, job: Job, process: Process, make_parts: Callable[[Job, BackgroundSender], Parts]
+        self,
+        job: Job,
+        process: Process,
+        backend: Backend,
+        data: DataBuilder,
+        build: Callable[[int, Source | None], Components],
     ) -> None:
-        self._job, self._process, self._parts = job, process, make_parts(job, process.sender)
-        self.backend, self.data = self._parts.backend(), self._parts.data
-        self._parts.sync.configure(self.backend)
-        self._held = ExitStack()  # Not a `with` block: a failure is recorded before the folder is let go.
-        self._unfinished: Result | None = None
+        self._job = job
+        self._process = process
+        self.backend = backend
+        self.data = data
+        self._build = build
+        self._folder_lock = ExitStack()  # Not a `with` block: a failure is recorded before it is let go.
+        self._open_result: Result | None = None
+        """From when the folder says `running` until the outcome is written."""
         self._trainer: Trainer | None = None
         self._checkpoint: Checkpoint | None = None
-        self._fault: str | None = None
+        self._damage: str | None = None
 
     def build(self, ranks: int, source: Source | None) -> Source:
         job = self._job
-        self._components = components = assemble(job, self._parts, self.backend, ranks, source)
+        self._components = self._build(ranks, source)
         if job.sweep_id:
-            components.check_monitor("sweep.objective", job.config["sweep"]["objective"], needs_a_value=False)
-        opening.check_same_data(job, components)
+            objective = job.config["sweep"]["objective"]
+            self._components.check_monitor("sweep.objective", objective, needs_a_value=False)
+        if job.has_checkpoint:
+            startup.check_same_data(job, self._components)
         if job.has_checkpoint and self._process.placement.is_leader:
-            self._checkpoint, self._fault = opening.newest_checkpoint(job)
-        return components.data.source
+            self._checkpoint, self._damage = checkpointer.newest(job.folder, job.earlier["data_fingerprint"])
+        return self._components.data.source
 
-    def run(self, runtime: Runtime, stop: StopRequest, job_log: JobLog) -> int:
-        job, components, world = self._job, self._components, runtime.world
-        fingerprints = world.all_gather(components.data.fingerprint)
+    def run(self, runtime: Runtime, stop: StopRequest, job_log: JobLog) -> Outcome:
+        job = self._job
+        self._refuse_other_data(runtime)
+        checkpoint = runtime.world.broadcast(self._checkpoint)
+        self._checkpoint = None
+        if checkpoint:
+            self._components.load_weights(checkpoint)
+        result = startup.first_result(job, self._components, runtime, checkpoint)
+        if runtime.world.is_leader:
+            self._open_folder(runtime, job_log, result)
+        self._open_result = result
+        run_id = runtime.world.broadcast(result["id"])
+        elastic.remember(job.key, elastic.RunNote(str(job.folder.path), run_id))
+        started = time.monotonic() - (time.time() - job.started)
+        run = Run(
+            job.folder, job.config, result, checkpoint["training"] if checkpoint else None, stop, started
+        )
+        self._trainer = Trainer(self._components, runtime, run)
+        outcome = self._trainer.fit()
+        self._trainer.end(outcome)
+        self._open_result = None
+        with self._folder_lock:
+            if runtime.world.is_leader:
+                announce(job.folder, self._trainer.result)
+        return outcome
+
+    def record_failure(self, failure: Outcome) -> None:
+        folder = self._job.folder
+        with self._folder_lock:
+            if not self._open_result:
+                return
+            if self._job.will_restart and failure.status == "failed":  # So the run has not ended.
+                folder.write_result(folder.read_result() | {"error": failure.error})
+            elif self._trainer:
+                self._trainer.end(failure)
+            else:
+                folder.write_outcome(failure, self._open_result)
+
+    def _refuse_other_data(self, runtime: Runtime) -> None:
+        fingerprints = runtime.world.all_gather(self._components.data.fingerprint)
         if odd := [rank for rank, theirs in enumerate(fingerprints) if theirs != fingerprints[0]]:
             raise UserError(f"Rank {some(odd)} has other data than rank 0. Is the copy on its host whole?")
-        checkpoint, self._checkpoint = world.broadcast(self._checkpoint), None
-        if checkpoint:
-            components.model.load_state_dict(checkpoint["training"].get("model", checkpoint["model"]))
-            components.task.load_state_dict(checkpoint.get("task", components.task.state_dict()))
-        result = opening.first_result(job, components, runtime, checkpoint)
-        if world.is_leader:
-            with runtime.watchdog.during("opening the run's folder"):
-                self._held.enter_context(job.folder.locked())
-                opening.check_untouched(job)
-                job_log.start_writing()
-                if self._fault:
-                    opening.fall_back(job, self._fault)
-                opening.begin_record(job, components, self.backend, runtime, result)
-        self._unfinished, started = result, time.monotonic() - (time.time() - job.started)
-        elastic.remember(job.key, elastic.RunNote(str(job.folder.path), world.broadcast(result["id"])))
-        state = checkpoint["training"] if checkpoint else None
-        run = Run(job.folder, job.config, result, state, stop, started)
-        self._trainer = Trainer(components, runtime, run)
-        result, self._unfinished = self._trainer.fit(), None
-        with self._held:
-            if world.is_leader:
-                announce(job.folder, result)
-        return {"finished": 0, "interrupted": 128 + (result["signal"] or 0)}.get(result["status"], 1)
 
-    def record_failure(self, failure: Failure) -> None:
-        with self._held:
-            if not self._unfinished:
-                return
-            folder, error = self._job.folder, failure.message
-            if self._job.will_restart and failure.exit_status == JobError.exit_status:  # It has not ended.
-                folder.write_result(folder.read_result() | {"error": error})
-            elif self._trainer:
-                self._trainer.end("failed", error)
-            else:
-                folder.write_result(self._unfinished | {"status": "failed", "error": error})
+    def _open_folder(self, runtime: Runtime, job_log: JobLog, result: Result) -> None:
+        job = self._job
+        with runtime.watchdog.during("opening the run's folder"):
+            self._folder_lock.enter_context(job.folder.locked())
+            startup.check_untouched(job)
+            job_log.start_writing()
+            if self._damage:
+                checkpointer.set_damaged_aside(job.folder, self._damage)
+            startup.begin_record(job, self._components, self.backend, runtime, result)

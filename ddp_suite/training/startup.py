@@ -1,22 +1,23 @@
-"""Opening a run's folder, for a new run or a resumed one, before the first step."""
+"""Before the first step: opening the run's folder, and saying what the run really uses."""
 
 import secrets
 import shlex
+import textwrap
 from typing import Any
 
 from ddp_suite.backends import Backend
 from ddp_suite.backends.runtime import Runtime
 from ddp_suite.checking import settings
 from ddp_suite.errors import UserError
-from ddp_suite.runs.config import Config, differences
+from ddp_suite.runs.config import Config, differences, model_name
 from ddp_suite.runs.environment import describe_environment
 from ddp_suite.runs.files import read_json, write_json
 from ddp_suite.runs.job import Job
-from ddp_suite.runs.logs import log
+from ddp_suite.runs.logs import log, wrapped
 from ddp_suite.runs.records import Result, blank_result
-from ddp_suite.training.checkpoint import Checkpoint, DamagedFile, load_checkpoint
+from ddp_suite.tasks import Task
+from ddp_suite.training.checkpoint import Checkpoint
 from ddp_suite.training.components import Components
-from ddp_suite.training.description import describe_run, describe_setting
 from ddp_suite.training.exact import ExactSync
 from ddp_suite.training.settings import TrainerSettings
 
@@ -33,7 +34,7 @@ _KEPT_WITHOUT_A_CHECKPOINT = (
 
 
 def check_same_data(job: Job, components: Components) -> None:
-    if job.has_checkpoint and components.data.fingerprint != job.earlier["data_fingerprint"]:
+    if components.data.fingerprint != job.earlier["data_fingerprint"]:
         raise UserError(
             f"Cannot resume: the data in {job.config['dataset']['root']} is not what this run was trained "
             f"on. Its images, labels or classes differ (then {job.earlier['image_counts']}, now "
@@ -41,35 +42,11 @@ def check_same_data(job: Job, components: Components) -> None:
         )
 
 
-def newest_checkpoint(job: Job) -> tuple[Checkpoint, str | None]:
-    """The newest that is whole, and what is wrong with last.pt if that is not it."""
-    paths, last = job.folder.resumable_checkpoints(), job.folder.checkpoint("last")
-    faults = [] if last in paths else [f"{last} is gone."]
-    for path in paths:
-        try:
-            checkpoint = load_checkpoint(path)
-        except DamagedFile as error:
-            faults.append(str(error))
-            continue
-        if "training" not in checkpoint or checkpoint["data_fingerprint"] != job.earlier["data_fingerprint"]:
-            raise UserError(
-                f"{path} is not this run's last checkpoint. Start a new run from it with weights=FILE."
-            )
-        return checkpoint, next(iter(faults), None)
-    raise UserError(f"{' '.join(faults)} There is no other checkpoint to resume from.")
-
-
-def fall_back(job: Job, fault: str) -> None:
-    """A damaged last.pt is set aside, or the next save would keep it in place of the whole one."""
-    log.warning("%s Going on from previous.pt.", fault)
-    if (last := job.folder.checkpoint("last")).exists():
-        last.replace(last.with_suffix(".damaged"))
-
-
 def first_result(job: Job, components: Components, runtime: Runtime, checkpoint: Checkpoint | None) -> Result:
     name = job.run_name(f"{runtime.world.size}x{runtime.device.type}")
     earlier: Any = {k: v for k, v in job.earlier.items() if checkpoint or k in _KEPT_WITHOUT_A_CHECKPOINT}
     result: Result = blank_result() | {"started": job.started, "sweep_id": job.sweep_id, "name": name}
+    result["history"] = {key: [] for key in _usual_metrics(components.task)}
     result |= earlier
     if checkpoint:
         result["resumed_at_steps"] = [*result["resumed_at_steps"], checkpoint["step"]]
@@ -78,6 +55,11 @@ def first_result(job: Job, components: Components, runtime: Runtime, checkpoint:
         result["lineage"] = [*result["lineage"], secrets.token_hex(3)]
     result |= {"status": "running", "error": None, "val": None, "test": None, "restarts": job.restarts}
     return result | describe_run(components, runtime)
+
+
+def _usual_metrics(task: Task) -> list[str]:
+    """The history has these even where they are not measured, as without a val split."""
+    return [*(f"train_{name}" for name in task.training_metrics), "val_loss", f"val_{task.main_metric}", "lr"]
 
 
 def check_untouched(job: Job) -> None:
@@ -147,3 +129,61 @@ def _announce_resume(job: Job, stored: Config, components: Components, result: R
             "With another trainer.%s, the scores and the best epoch may not be an unbroken run's.",
             "eval_batch_size" if len(sizes) > 1 else "eval_every_epochs",
         )
+
+
+def describe_run(components: Components, runtime: Runtime) -> Result:
+    ranks, data = runtime.world.size, components.data
+    order = components.order(ranks)
+    picker = components.best_picker
+    return {
+        "world_size": ranks,
+        "backend": runtime.describe(),
+        "classes": data.classes,
+        "batch_size": order.batch_size,
+        "steps_per_epoch": order.steps_per_epoch,
+        "micro_batch_size": -(-order.batch_size // components.micro_batches_per_step(ranks)),
+        "parameters": components.parameter_count,
+        "preprocessing": data.preprocessing.as_dict(),
+        "data_fingerprint": data.fingerprint,
+        "skipped_files": data.source.skipped_files,
+        "image_counts": data.image_counts(),
+        "main_metric": components.task.main_metric,
+        "monitor": picker.monitor if picker else None,
+        "higher_is_better": components.higher_is_better,
+        "folded_fingerprint": data.source.account.folded_fingerprint,
+    }
+
+
+def describe_setting(config: Config, components: Components, backend: Backend, runtime: Runtime) -> str:
+    choices, used, data = config["choices"], runtime.describe(), components.data
+    ranks, (height, width) = runtime.world.size, data.preprocessing.shape
+    order, passes = components.order(ranks), components.micro_batches_per_step(ranks)
+    lines = {
+        "Backend": textwrap.wrap(
+            backend.name + (f", chosen by auto ({backend.reason})" if backend.reason else ""), 90
+        ),
+        "Device": [
+            f"{used['device']} ({used['device_name']})",
+            f"collectives {used['collectives']}{' and shared memory' if used['shared_memory'] else ''}",
+            f"IPEX {'on' if used['ipex'] else 'off'}",
+            f"precision {used['precision']}",
+            f"ranks {ranks}, started by {used['launcher']}",
+            f"threads per rank {used['threads']}",
+        ],
+        "Data": [
+            choices["dataset"],
+            ", ".join(f"{count:,} {split}" for split, count in data.image_counts().items()),
+            f"{len(data.classes)} classes",
+            f"{data.preprocessing.channels}x{height}x{width}",
+        ],
+        "Model": [
+            f"{model_name(config)}, {components.parameter_count:,} parameters",
+            f"global batch {order.batch_size}, {passes} forward passes a step",
+            f"sync {choices['sync']}",
+            f"{components.settings.epochs} epochs of {order.steps_per_epoch} steps",
+        ],
+    }
+    backend_line, device_line, data_line, model_line = (
+        wrapped(f"{title}: ", parts, " " if title == "Backend" else " | ") for title, parts in lines.items()
+    )
+    return "\n".join([backend_line, device_line, data_line, *data.account(), model_line])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,22 +11,24 @@ from pydantic import PositiveFloat
 
 from ddp_suite.backends import Backend
 from ddp_suite.checking import checked_value
-from ddp_suite.errors import JobError, UserError, some
-from ddp_suite.jobs.failures import Failure
+from ddp_suite.errors import UserError, some
+from ddp_suite.jobs.failures import outcome_of
 from ddp_suite.jobs.process import Process
 from ddp_suite.launch import elastic
 from ddp_suite.runs import resuming
-from ddp_suite.runs.config import differences, flatten, is_under
+from ddp_suite.runs.config import differences, flatten
 from ddp_suite.runs.folder import RunFolder
-from ddp_suite.runs.job import OF_EACH_HOST, Job
+from ddp_suite.runs.job import Job, Start
+from ddp_suite.runs.keys import Trait, has_trait, keys_with
 from ddp_suite.runs.logs import log, log_to_console
+from ddp_suite.runs.outcome import Outcome
 
 T = TypeVar("T")
-_OF_RANK_ZERO = ("mlflow", "output", "backend.nproc", "choices")
+_MAY_DIFFER = (*keys_with(Trait.OF_EACH_HOST), *keys_with(Trait.OF_RANK_ZERO))
 _CLAIMED = ("earlier", "has_checkpoint", "is_done", "restarts", "name", "sweep_id")
 
 
-def settle(job: Job, process: Process) -> Job:
+def agree_on(job: Job, process: Process) -> Job:
     """Rank 0's job, once it has looked at the folder. Under a launcher all must have been given the same."""
     given = flatten(job.config) if job.given is None else job.given
     method, timeout = rendezvous_settings(given)
@@ -36,7 +38,7 @@ def settle(job: Job, process: Process) -> Job:
     with process.watched(timeout) if rendezvous else nullcontext():
         ranks = rendezvous.gather(own) if rendezvous else [own]
         together(process, partial(_refuse_differences, ranks))
-        if job.claim in (resuming.new_run, resuming.continued_run):
+        if job.start and not job.refusal:
             job = _after_torchruns_restart(job, [elastic.RunNote(*note) for _, _, note in ranks if note])
         job = claim(job, process)
         if rendezvous:
@@ -48,7 +50,7 @@ def settle(job: Job, process: Process) -> Job:
 
 def claim(job: Job, process: Process) -> Job:
     """What rank 0 finds in the folder, on every rank."""
-    job = together(process, lambda: job.claim(job) if job.claim and process.placement.is_leader else job)
+    job = together(process, lambda: resuming.claim(job) if process.placement.is_leader else job)
     if not process.rendezvous:
         return job
     found = {"folder": str(job.folder.path)} | {name: getattr(job, name) for name in _CLAIMED}
@@ -61,14 +63,14 @@ def _refuse_differences(ranks: list[Any]) -> None:
     for rank, (folder, theirs, _) in enumerate(ranks):
         # Hydra gives the other ranks a scratch folder, which a setting may refer to.
         own = [key for key, value in theirs.items() if folder != ranks[0][0] and folder in str(value)]
-        if found := differences(ranks[0][1], theirs, ignore=(*OF_EACH_HOST, *_OF_RANK_ZERO, *own)):
+        if found := differences(ranks[0][1], theirs, ignore=(*_MAY_DIFFER, *own)):
             listed = some((f"{key} ({first} and {other})" for key, (first, other) in found.items()), 10)
             raise UserError(f"Ranks 0 and {rank} were given different settings: {listed}.")
 
 
 def _with_own_settings(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     for key, value in given.items():
-        if is_under(key, OF_EACH_HOST):
+        if has_trait(key, Trait.OF_EACH_HOST):
             section, _, name = key.rpartition(".")
             (config[section] if section else config)[name] = value
     return config
@@ -81,7 +83,7 @@ def _after_torchruns_restart(job: Job, notes: list[elastic.RunNote]) -> Job:
             log.warning("torchrun has restarted the job. No rank knows of a run, so it starts from step 0.")
         return job
     folder, run_id = max(notes, key=lambda note: note.run_id is not None)
-    return replace(job, folder=RunFolder(Path(folder)), claim=partial(resuming.restarted_run, run_id=run_id))
+    return replace(job, folder=RunFolder(Path(folder)), start=Start.RESTART, begun_run=run_id)
 
 
 def _refuse_a_hidden_run(job: Job, process: Process) -> None:
@@ -90,7 +92,7 @@ def _refuse_a_hidden_run(job: Job, process: Process) -> None:
     is_here = False
     with suppress(UserError, OSError):
         is_here = not job.earlier and job.folder.read_result().get("checkpoint_step") is not None
-    is_hidden = any(process.rendezvous.gather(is_here)) and job.claim is resuming.continued_run
+    is_hidden = any(process.rendezvous.gather(is_here)) and job.start is Start.RESUME
 
     def refuse() -> None:
         if is_hidden:
@@ -119,8 +121,7 @@ def together(process: Process, step: Callable[[], T]) -> T:
     try:
         value = step()
     except Exception as error:
-        failure = Failure.of(error, process.placement.rank)
+        failure = astuple(outcome_of(error, process.placement.rank))
     if first := rendezvous.broadcast(next(filter(None, rendezvous.gather(failure)), None)):
-        message, exit_status = first
-        raise (UserError if exit_status == UserError.exit_status else JobError)(message)
+        raise Outcome(*first).as_error()
     return value

@@ -1,0 +1,115 @@
+"""A model from its section, with the weights that it starts from and the preprocessing that suits both."""
+
+import inspect
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import nn
+
+from ddp_suite.checking import annotated_with
+from ddp_suite.data import Preprocessing, Source
+from ddp_suite.data.builder import DataBuilder
+from ddp_suite.errors import UserError
+from ddp_suite.jobs.building.targets import Target, find_target
+from ddp_suite.models.weights import are_for_colour, load_weights, own_preprocessing
+from ddp_suite.runs.config import Config
+from ddp_suite.runs.job import Job
+from ddp_suite.runs.logs import log
+from ddp_suite.training.checkpoint import Checkpoint, Weights, find_checkpoint, load_any_weights
+
+_OFFERED = ("num_classes", "in_channels", "image_size", "image_shape", "has_weights")
+_PASS_NUM_CLASSES_ON = ("torchvision.", "timm.")
+_IMAGENET_CLASSES = 1000
+
+
+@dataclass(frozen=True)
+class ModelBuilder:
+    target: Target
+
+    @classmethod
+    def of(cls, section: Config) -> "ModelBuilder":
+        return cls(find_target("model", section, _OFFERED))
+
+    @property
+    def is_pretrained(self) -> bool:
+        return bool(self.target.arguments.get("pretrained"))
+
+    @property
+    def can_skip_download(self) -> bool:
+        """Whether a pretrained one can bring its preprocessing without its weights."""
+        return "has_weights" in inspect.signature(self.target.function).parameters
+
+    def __call__(
+        self, class_count: int | None, channels: int, shape: tuple[int, int] | None, has_weights: bool
+    ) -> nn.Module:
+        """With `has_weights` they come from a file, so nothing is downloaded.
+
+        With no `class_count`, a pretrained model keeps its own head.
+        """
+        function = self.target.function
+        arguments = dict(self.target.arguments)
+        if class_count is None and "num_classes" not in annotated_with(function, type(None)):
+            class_count = arguments.get("num_classes", _IMAGENET_CLASSES)
+        if arguments.get("num_classes", class_count) != class_count:
+            raise UserError(f"model.num_classes must be {class_count}, or left out: it comes from the data.")
+        if has_weights and self.is_pretrained and not self.can_skip_download:
+            arguments["pretrained"] = False
+        parameters = inspect.signature(function).parameters.values()
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        if takes_any and function.__module__.startswith(_PASS_NUM_CLASSES_ON):
+            arguments["num_classes"] = class_count
+        model = replace(self.target, arguments=arguments).instantiate(
+            num_classes=class_count,
+            in_channels=channels,
+            image_size=min(shape) if shape else None,
+            image_shape=shape,
+            has_weights=has_weights,
+        )
+        if not isinstance(model, nn.Module):
+            raise UserError(f"model._target_ must return a torch.nn.Module, not {type(model).__name__}.")
+        return model
+
+    def to_fit(
+        self, weights: Weights | None, class_count: int, preprocessing: Preprocessing
+    ) -> tuple[nn.Module, Preprocessing]:
+        """Grey images are taken as colour if these weights are for colour."""
+        model = self(class_count, preprocessing.channels, preprocessing.shape, True)
+        if weights and preprocessing.channels == 1 and are_for_colour(weights, model):
+            return self(class_count, 3, preprocessing.shape, True), preprocessing.for_colour()
+        return model, preprocessing
+
+
+def initial_model(
+    job: Job, build: ModelBuilder, data: DataBuilder, source: Source
+) -> tuple[nn.Module, Preprocessing]:
+    """A resumed run's weights come later, from rank 0."""
+    class_count = len(source.classes)
+    if job.has_checkpoint:
+        preprocessing = data.preprocessing(source, Preprocessing(**job.earlier["preprocessing"]), True)
+        return build.to_fit(None, class_count, preprocessing)
+    path = find_checkpoint(Path(job.config["weights"])) if job.config["weights"] else None
+    found = load_any_weights(path) if path else Checkpoint()
+    stored = found.get("preprocessing")
+    if stored:
+        model, preprocessing = build.to_fit(
+            None, class_count, data.preprocessing(source, Preprocessing(**stored))
+        )
+    elif build.is_pretrained:  # It is built first, since it may bring its own preprocessing.
+        model = build(class_count, 3, data.settings.shape, bool(path) and build.can_skip_download)
+        preprocessing = data.preprocessing(source, own_preprocessing(model))
+    else:
+        preprocessing = data.preprocessing(source, None)
+        are_channels_fixed = data.settings.channels or preprocessing.from_dataset == "float"
+        weights = None if are_channels_fixed else found.get("model")
+        model, preprocessing = build.to_fit(weights, class_count, preprocessing)
+    if not path:
+        return model, preprocessing
+    if not (stored or own_preprocessing(model) or data.settings.mean or preprocessing.from_dataset):
+        log.warning(
+            "%s does not say how its images were prepared, so size and normalisation come from the data. "
+            "For a published model's own, add model.pretrained=true. Or set dataset.mean and the like.",
+            path.name,
+        )
+    classes = (found["classes"], source.classes) if "classes" in found else None
+    load_weights(model, found["model"], str(path), classes)
+    return model, preprocessing
