@@ -109,7 +109,8 @@ def _command(arguments: list[str]) -> tuple[str | None, list[str]]:
     command, *rest = arguments or ["--help"]
     if command in ("-sc", "--shell-completion"):  # As the shell calls it. Hydra knows of no subcommands.
         os.environ["COMP_LINE"] = re.sub(r"^(\S+) +[a-z]+ ", r"\1 ", os.environ.get("COMP_LINE", ""))
-        command, rest = "train", arguments
+        command = "train"
+        rest = arguments
     if command == "--version":
         print(installed_version("ddp-suite"))
         return None, rest

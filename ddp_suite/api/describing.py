@@ -28,7 +28,8 @@ def describe(part: Any) -> Config:
     """Its class or function, and as many of its arguments as can be seen. Nothing can be built from it."""
     arguments = {}
     if isinstance(part, partial):
-        part, arguments = part.func, part.keywords
+        arguments = part.keywords
+        part = part.func
     elif inspect.isfunction(part):
         arguments = dict(inspect.getclosurevars(part).nonlocals)
     elif isinstance(part, nn.Module):

@@ -191,7 +191,9 @@ class _FitRunner(TrainRunner):
     """Every rank also gets the result and the best weights, even of a run that had finished before."""
 
     def run(self, runtime: Runtime, stop: StopRequest, job_log: JobLog) -> Outcome:
-        job, result, best = self._job, Result(), Checkpoint()
+        job = self._job
+        result = Result()
+        best = Checkpoint()
         outcome = Outcome() if job.is_done else super().run(runtime, stop, job_log)
         if runtime.world.is_leader:
             if job.is_done:

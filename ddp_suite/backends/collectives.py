@@ -19,7 +19,8 @@ def new_cpu_group(ranks: list[int] | None = None) -> dist.ProcessGroup:
     """A new group inherits the default group's device, and torch refuses an XPU for gloo."""
     world = dist.group.WORLD
     assert world
-    device, world.bound_device_id = world.bound_device_id, None
+    device = world.bound_device_id
+    world.bound_device_id = None
     try:
         return cast(dist.ProcessGroup, dist.new_group(ranks, backend="gloo", timeout=NO_TIMEOUT))
     finally:

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from ddp_suite.runs.environment import processor_name
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 # On these processors MKL's fp32 product runs at half the speed of oneDNN's.
 _MKL_IS_SLOW = "AMD" in processor_name() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _ONEDNN_BATCH = 16  # On one thread, torch keeps smaller 1x1 convolutions from oneDNN.
@@ -45,7 +46,8 @@ class MatmulConv2d(nn.Conv2d):
             pixels = pixels if self.stride == (1, 1) else pixels[:, ::down, ::across]
             output = _product(pixels, self.weight.flatten(1), self.bias)
         else:
-            rows, columns = range(0, height, down), range(0, width, across)
+            rows = range(0, height, down)
+            columns = range(0, width, across)
             windows = [(1 - row, 1 - column) for row in rows for column in columns]
             matrix = _KernelWindows.apply(self.weight, windows, height, width)
             output = _product(pixels.flatten(1), matrix, None)
@@ -76,14 +78,17 @@ class _KernelWindows(torch.autograd.Function):
     def forward(
         context: Any, weight: Tensor, windows: list[tuple[int, int]], height: int, width: int
     ) -> Tensor:
-        context.windows, context.size, context.shape = windows, (height, width), weight.shape
+        context.windows = windows
+        context.size = (height, width)
+        context.shape = weight.shape
         taps = weight.permute(0, 2, 3, 1)
         parts = [taps[:, top : top + height, left : left + width] for top, left in windows]
         return torch.stack(parts).flatten(2).flatten(0, 1)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        (height, width), (outputs, inputs, _, _) = context.size, context.shape
+        (height, width) = context.size
+        (outputs, inputs, _, _) = context.shape
         taps = gradient.new_zeros(outputs, 3, 3, inputs)
         parts = gradient.reshape(-1, outputs, height, width, inputs)
         for (top, left), part in zip(context.windows, parts, strict=True):

@@ -19,8 +19,11 @@ _ROW_BYTES = 2**20
 class SharedMemoryCollectives(Collectives):
     def __init__(self, host: Host, group: dist.ProcessGroup | None = None) -> None:
         """Every rank makes one at the same time."""
-        self._host, self.group, self._size = host, group, len(host.ranks)
-        self._index, self._is_one_host = host.ranks.index(host.rank), len(host.hosts) == 1
+        self._host = host
+        self.group = group
+        self._size = len(host.ranks)
+        self._index = host.ranks.index(host.rank)
+        self._is_one_host = len(host.hosts) == 1
         self._firsts = None if self._is_one_host else new_cpu_group([ranks[0] for ranks in host.hosts])
         self._window = torch.frombuffer(host.memory, dtype=torch.uint8).view(-1, _ROW_BYTES)
 
@@ -51,7 +54,8 @@ class SharedMemoryCollectives(Collectives):
         if not self._is_one_host:
             super().all_to_all(received, sent)
             return
-        size, rows = self._size, self._rows(sent)
+        size = self._size
+        rows = self._rows(sent)
         width = rows.shape[1] // size
         pieces = (tensor.view(size, -1).split(width, dim=1) for tensor in (received, sent))
         for theirs, own in zip(*pieces, strict=True):
@@ -80,7 +84,8 @@ class SharedMemoryCollectives(Collectives):
         """Each rank adds one slice of every row, in rank order, so all get the same bits every time."""
         if self._size == 1:
             return
-        rows, totals = self._rows(tensor), self._window[-1].view(tensor.dtype)
+        rows = self._rows(tensor)
+        totals = self._window[-1].view(tensor.dtype)
         for piece in tensor.view(-1).split(len(totals)):
             count = len(piece)
             own = slice(count * self._index // self._size, count * (self._index + 1) // self._size)

@@ -19,14 +19,16 @@ from ddp_suite.data.order import MicroBatch
 from ddp_suite.runs.bench import BenchResult, Row
 from ddp_suite.training.components import Components
 
-OURS, THEIRS = "ddp-suite", "DataLoader"
+OURS = "ddp-suite"
+THEIRS = "DataLoader"
 _BATCHES_PER_WORKER = 10
 _NOTABLE = 0.1
 """A smaller share of the step, or a smaller gain, is within the noise."""
 
 
 def measure(components: Components, runtime: Runtime, settings: BenchSettings) -> BenchResult:
-    world, dataset = runtime.world, components.data
+    world = runtime.world
+    dataset = components.data
     # Mixing would cost the same after either loader.
     components.augment.mixup = components.augment.cutmix = 0
     chosen = world.broadcast(components.training_loader(runtime).workers)
@@ -34,7 +36,8 @@ def measure(components: Components, runtime: Runtime, settings: BenchSettings) -
         _worker_counts(world.broadcast(runtime.cores)) if settings.workers == "auto" else settings.workers
     )
     reference = Reference.of(dataset.source.train, dataset.preprocessing, components.augment)
-    timer, rows = _Timer(components, runtime, settings), []
+    timer = _Timer(components, runtime, settings)
+    rows = []
     for workers in sorted({*counts, chosen}):
         rows.append(timer.ours(workers))
         if reference:
@@ -78,7 +81,8 @@ class _Timer:
             return self._row(OURS, workers, epochs, lambda: next(batches))
 
     def theirs(self, reference: Reference, workers: int) -> Row:
-        epochs, device = self._epochs(workers), self.runtime.device
+        epochs = self._epochs(workers)
+        device = self.runtime.device
 
         def batches() -> Generator[object, None, None]:
             # One pass over all the epochs, which spares it the pause that a script has between them.
@@ -115,7 +119,9 @@ class _Timer:
             seconds = max(sum(map(sum, rank[part])) for rank in waits)
             return sum(sum(rank[part]) for rank in counts) / seconds
 
-        first, later, size = speed(slice(1)), speed(slice(1, None)), len(self.components.data.splits["train"])
+        first = speed(slice(1))
+        later = speed(slice(1, None))
+        size = len(self.components.data.splits["train"])
         latencies = sorted(1000 * seconds for rank in waits for epoch in rank[1:] for seconds in epoch)
         return {
             "name": f"{loader}, {workers} workers",
@@ -134,7 +140,8 @@ def judge(rows: list[Row], workers: int, model: float, streams: bool, has_transf
     """`workers` is the count that training would use, and `model` its speed on ready batches."""
     ours = {row["workers"]: row["images_per_second"] for row in rows if row["loader"] == OURS}
     theirs = [row["images_per_second"] for row in rows if row["loader"] == THEIRS]
-    used, best = ours[workers], max(ours, key=ours.__getitem__)
+    used = ours[workers]
+    best = max(ours, key=ours.__getitem__)
     speeds = f"With {workers} workers a rank, as in training, the loader gives {used:,.0f} images/s"
     speeds += (
         f": {used / max(theirs):.1f}x DataLoader's best." if theirs else ". DataLoader has no twin of it."

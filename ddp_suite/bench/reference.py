@@ -21,7 +21,8 @@ class Reference(Dataset[tuple[Tensor, int]]):
     def __init__(
         self, images: ArrayImages | FileImages, preprocessing: Preprocessing, augment: Augment
     ) -> None:
-        self._images, self._labels = images, images.labels.tolist()
+        self._images = images
+        self._labels = images.labels.tolist()
         self._pixels = images.pixels.squeeze(3).numpy() if isinstance(images, ArrayImages) else None
         self._mode = "L" if preprocessing.channels == 1 else "RGB"
         to_floats = [transforms.ToTensor()]
@@ -69,7 +70,8 @@ class Reference(Dataset[tuple[Tensor, int]]):
 
 
 def _geometry(augment: Augment, preprocessing: Preprocessing, is_fitted: bool) -> list[Callable[..., Any]]:
-    size, mode = preprocessing.size, InterpolationMode(preprocessing.interpolation)
+    size = preprocessing.size
+    mode = InterpolationMode(preprocessing.interpolation)
     steps = (
         []
         if is_fitted

@@ -17,7 +17,8 @@ def rank_counts(ranks: int, per_host: int) -> list[int]:
 
 
 def measure(components: Components, runtime: Runtime, settings: BenchSettings) -> BenchResult:
-    world, rows = runtime.world, list[Row]()
+    world = runtime.world
+    rows = list[Row]()
     per_rank = max(2, components.order(world.size).batch_size // world.size)
     weak = replace(components, settings=replace(components.settings, batch_size_per_rank=per_rank))
     for count in rank_counts(world.size, world.broadcast(world.placement.local_size)):

@@ -63,7 +63,8 @@ def _strategies(components: Components, runtime: Runtime) -> dict[str, GradientS
 
 
 def _time_sums(size: int, runtime: Runtime, seconds: float) -> Row:
-    world, tensor = runtime.world, torch.zeros(size // 4, device=runtime.device)
+    world = runtime.world
+    tensor = torch.zeros(size // 4, device=runtime.device)
 
     def run(repeats: int) -> list[float]:
         world.all_gather(None)

@@ -73,7 +73,8 @@ class Console(Callback):
 
 def _epoch_line(trainer: Trainer, record: Record) -> str:
     """What does not fit the line is left out, the least needed first."""
-    metrics, headlines = record["metrics"], headline_metrics(trainer.result)
+    metrics = record["metrics"]
+    headlines = headline_metrics(trainer.result)
     monitor = trainer.result.get("monitor") or ""
     needed = {
         "train_loss",

@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 
 class MLflow(Callback):
     def __init__(self, destination: Destination, sender: BackgroundSender) -> None:
-        self._destination, self._sender = destination, sender
+        self._destination = destination
+        self._sender = sender
         self._has_warned = False
 
     def on_start(self, trainer: Trainer) -> None:

@@ -84,7 +84,8 @@ class EarlyStopping(Monitoring):
     min_delta: NonNegativeFloat = 0.0
 
     def __post_init__(self) -> None:
-        self._best, self._waited = -math.inf, 0
+        self._best = -math.inf
+        self._waited = 0
 
     def on_end(self, trainer: Trainer, result: Result) -> None:
         self.__post_init__()  # A script may hand this object to another run.
@@ -94,7 +95,8 @@ class EarlyStopping(Monitoring):
         if (merit := _merit(trainer, record, self.monitor)) is None or record["provisional"]:
             return
         if merit > self._best + self.min_delta:
-            self._best, self._waited = merit, 0
+            self._best = merit
+            self._waited = 0
         else:
             self._waited += 1
         if self._waited >= self.patience:
@@ -105,4 +107,5 @@ class EarlyStopping(Monitoring):
         return {"best": self._best, "waited": self._waited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._best, self._waited = state["best"], state["waited"]
+        self._best = state["best"]
+        self._waited = state["waited"]

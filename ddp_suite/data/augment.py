@@ -89,7 +89,9 @@ class CropFlip(Augment):
     flip: bool = True
 
     def geometry(self, pictures: Pictures, draws: Draws, preprocessing: Preprocessing) -> Tensor:
-        stack, (height, width), numbers = preprocessing.fit(pictures), preprocessing.shape, draws.uniform(3)
+        stack = preprocessing.fit(pictures)
+        (height, width) = preprocessing.shape
+        numbers = draws.uniform(3)
         padded = functional.pad(stack, (0, 0, *[self.padding] * 4))
         top, left = (numbers[:, :2] * (2 * self.padding + 1)).astype(np.int64).T
         windows = padded.unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)
@@ -111,7 +113,8 @@ class ResizedCrop(Augment):
 
     def geometry(self, pictures: Pictures, draws: Draws, preprocessing: Preprocessing) -> Tensor:
         numbers = draws.uniform(2 * _CROP_ATTEMPTS + 3)
-        flips, mode = (numbers[:, 0] < 0.5) & self.flip, preprocessing.interpolation
+        flips = (numbers[:, 0] < 0.5) & self.flip
+        mode = preprocessing.interpolation
         height, width = preprocessing.shape
         if preprocessing.fitting:  # Boxes are then cut from what evaluation shows, with detail to spare.
             pictures = replace(preprocessing, size=2 * height, width=2 * width, crop_fraction=1).fit(pictures)

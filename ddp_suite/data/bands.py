@@ -16,7 +16,8 @@ Pixels = NDArray[np.uint8]
 ValueRange = tuple[float, float]
 """The stored values that are black and white."""
 
-_MOST_WARNINGS, _warnings = 8, itertools.count()
+_MOST_WARNINGS = 8
+_warnings = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ def eight_bit(values: NDArray[Any], value_range: ValueRange | None, name: str) -
 def _guessed_range(values: NDArray[Any], name: str) -> ValueRange:
     """Image by image, as models without a stored range were trained."""
     numbers = np.nan_to_num(values)
-    low, high = float(numbers.min()), float(numbers.max())
+    low = float(numbers.min())
+    high = float(numbers.max())
     white = 65535 if values.dtype.kind != "f" or high > 255 else 255 if high > 1 else 1
     if low < 0 or high > white or 0 < high - low < white / 4:
         warn_of_guess(f"{name} has values from {low:g} to {high:g}, which are read as 0 to {white}")
@@ -84,13 +86,16 @@ def read_tiff(stream: IO[bytes], is_readable_by_pillow: bool) -> Bands | None:
     stream.seek(0)
     with tifffile.TiffFile(stream) as file:
         series = file.series[0]
-        page, shape, axes = series.keyframe, series.shape, series.axes
+        page = series.keyframe
+        shape = series.shape
+        axes = series.axes
         has_alpha = len(page.extrasamples) == 1 and page.extrasamples[0] != tifffile.EXTRASAMPLE.UNSPECIFIED
         is_inverted = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE
         is_colour = page.photometric == tifffile.PHOTOMETRIC.RGB
         is_grey = is_inverted or page.photometric == tifffile.PHOTOMETRIC.MINISBLACK
         if is_colour:  # Further pages are other pictures.
-            shape, axes = page.shape, page.axes
+            shape = page.shape
+            axes = page.axes
         pixels = page.imagelength * page.imagewidth
         is_plain = page.dtype in (np.uint8, bool) and math.prod(shape) // pixels - has_alpha in (
             1,

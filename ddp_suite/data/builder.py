@@ -68,7 +68,8 @@ class DatasetSettings:
         return (self.fold or 0, self.folds) if self.folds else None
 
     def applied_to(self, base: Preprocessing) -> Preprocessing:
-        channels, shape = self.channels or base.channels, self.shape or base.shape
+        channels = self.channels or base.channels
+        shape = self.shape or base.shape
 
         def per_channel(name: str, given: list[float] | None, usual: tuple[float, ...]) -> tuple[float, ...]:
             if given and len(given) not in (1, channels):
@@ -109,7 +110,10 @@ class DataBuilder:
         multilabel: bool = False,
     ) -> None:
         """`name` tells this data's cache from others. `rebuild` replaces one made before `started`."""
-        self._read, self.name, self.settings, self._started = read, name, settings, started
+        self._read = read
+        self.name = name
+        self.settings = settings
+        self._started = started
         self._multilabel = multilabel
         self.given: object = None
         """What `read` gave, here or on another rank of this host."""
@@ -159,13 +163,16 @@ class DataBuilder:
             raise UserError(f"{split} has labels outside 0 to {classes - 1}, its classes.")
 
     def _without_broken(self, source: Source) -> Source:
-        splits, groups, skipped = source.splits(), source.groups, 0
+        splits = source.splits()
+        groups = source.groups
+        skipped = 0
         for name, images in splits.items():
             if not isinstance(images, StoredImages):
                 continue
             if len(kept := self._cache.readable(images, f"{self.name} {name}")) == len(images):
                 continue
-            splits[name], skipped = images.select(kept), skipped + len(images) - len(kept)
+            splits[name] = images.select(kept)
+            skipped = skipped + len(images) - len(kept)
             groups = groups[kept] if name == "train" and groups is not None else groups
             before, after = (
                 class_counts(each.labels, len(source.classes)) for each in (images, splits[name])
@@ -206,7 +213,8 @@ class DataBuilder:
 
     def _idle_keys(self, whole: Source) -> dict[str, str]:
         """Each with the reason."""
-        wanted, idle = self.settings, {}
+        wanted = self.settings
+        idle = {}
         if wanted.folds:
             idle["dataset.val_fraction"] = "a fold of dataset.folds is validated on"
         elif "val" in whole.splits():
@@ -229,10 +237,8 @@ class DataBuilder:
 
         `is_settled` is for weights that are scored or resumed. Nothing is then taken from the data.
         """
-        wanted, own = (
-            self.settings,
-            source.train.preprocessing if isinstance(source.train, TorchImages) else None,
-        )
+        wanted = self.settings
+        own = source.train.preprocessing if isinstance(source.train, TorchImages) else None
         if own and own.from_dataset == "float":
             keys = ["image_size", "fit", "value_range", "channels", "mean", "std"]
             if keys := [key for key in keys if getattr(wanted, key)]:
@@ -266,7 +272,8 @@ class DataBuilder:
         def cached(name: str, images: Images) -> Images:
             if not isinstance(images, StoredImages):
                 return images
-            own, whole = f"{self.name} {name} {choice}{fold}", f"{self.name} train, uncut"
+            own = f"{self.name} {name} {choice}{fold}"
+            whole = f"{self.name} train, uncut"
             return self._cache.decoded(images, own, preprocessing, whole, needs_the_rest=only != "val")
 
         splits = {

@@ -47,7 +47,10 @@ def default_cache_dir() -> Path:
 class _MixedSizes(Images):
     def __init__(self, pixels: Tensor, shapes: Indices, rows: Indices, labels: Indices) -> None:
         ends = shapes.prod(axis=1).cumsum()
-        self._pixels, self._shapes, self._ends, self.labels = pixels, shapes[rows], ends[rows], labels
+        self._pixels = pixels
+        self._shapes = shapes[rows]
+        self._ends = ends[rows]
+        self.labels = labels
 
     def read(self, samples: Indices, preprocessing: Preprocessing) -> list[Tensor]:
         spans = zip(self._ends[samples].tolist(), self._shapes[samples].tolist(), strict=True)
@@ -56,7 +59,8 @@ class _MixedSizes(Images):
 
 def _mapped(file: Path, labels: Indices, rows: Indices) -> Images:
     """Pictures of one size are an array, which is cut a batch at a time and can live on a GPU."""
-    content, shape_bytes = np.memmap(file, np.uint8, "c"), 3 * 4 * len(labels)
+    content = np.memmap(file, np.uint8, "c")
+    shape_bytes = 3 * 4 * len(labels)
     shapes = np.frombuffer(content[-shape_bytes:], "<u4").reshape(-1, 3).astype(np.int64)
     pixels = torch.from_numpy(content[:-shape_bytes])
     if (shapes == shapes[0]).all():
@@ -183,7 +187,8 @@ class Cache:
     def _open(
         self, files: StoredImages, rows: Indices, name: str, settings: Decoding, may_build: bool
     ) -> Images | None:
-        stamp, name = files.stamp().hex(), f"{name} {settings if settings.value_range else settings[:2]}"
+        stamp = files.stamp().hex()
+        name = f"{name} {settings if settings.value_range else settings[:2]}"
         if not (may_build or (self.folder / f"{_digest(name)}.json").exists()):
             return None
         with self._entry(_digest(name)) as index_file:

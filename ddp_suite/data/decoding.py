@@ -93,7 +93,8 @@ def open_image(stored: Stored, keeps_values: bool = False) -> Iterator[Image.Ima
         else:
             yield Bands(stored.content)
             return
-        start, image = stream.read(32), None
+        start = stream.read(32)
+        image = None
         if start[4:10] in _HEIF_BRANDS and "HEIF" not in Image.OPEN:
             import_extra("pillow_heif", "heic").register_heif_opener()
         try:
@@ -226,7 +227,8 @@ def _converted(
 ) -> Image.Image:
     if _is_deep(image):  # Pillow's own conversion would clip it to white.
         image = Image.fromarray(bands.eight_bit(np.asarray(image), value_range, name))
-    picture, mode = _on_white(image), "L" if channels == 1 else "RGB"
+    picture = _on_white(image)
+    mode = "L" if channels == 1 else "RGB"
     return picture if picture.mode == mode else picture.convert(mode)
 
 

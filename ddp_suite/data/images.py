@@ -101,7 +101,9 @@ class Rows(ArrayImages):
     """Some of an array's images, with no copy made of them."""
 
     def __init__(self, pixels: Tensor, labels: Indices, rows: Indices) -> None:
-        self.pixels, self.labels, self._rows = pixels, labels[rows], rows
+        self.pixels = pixels
+        self.labels = labels[rows]
+        self._rows = rows
 
     def read(self, samples: Indices, preprocessing: Preprocessing) -> Tensor:
         return super().read(self._rows[samples], preprocessing)
@@ -136,7 +138,9 @@ class StoredImages(Images):
 
     def select(self: Kind, samples: Indices) -> Kind:
         chosen = copy.copy(self)
-        chosen._places, chosen.labels, chosen.part_of = self._places[samples], self.labels[samples], None
+        chosen._places = self._places[samples]
+        chosen.labels = self.labels[samples]
+        chosen.part_of = None
         return chosen
 
     def split_off(self: Kind, samples: Indices) -> Kind:
@@ -160,7 +164,8 @@ class FileImages(StoredImages):
 
     def select(self, samples: Indices) -> "FileImages":
         chosen = FileImages([], [])
-        chosen._places, chosen.labels = self._places[samples], self.labels[samples]
+        chosen._places = self._places[samples]
+        chosen.labels = self.labels[samples]
         if "_sizes_and_times" in vars(self):
             chosen._sizes_and_times = self._sizes_and_times[samples]
         return chosen
@@ -174,7 +179,8 @@ class FileImages(StoredImages):
 
     @cached_property
     def _digests(self) -> tuple[bytes, bytes]:
-        fingerprint, stamp = hashlib.sha256(), hashlib.sha256()
+        fingerprint = hashlib.sha256()
+        stamp = hashlib.sha256()
         for path, size, changed in zip(self._places, *self._sizes_and_times.T, strict=True):
             if size >= 0:
                 fingerprint.update(name_and_size(path, size))

@@ -49,8 +49,12 @@ class Loader:
         workers: int = 0,
         copy_stream: bool = False,
     ) -> None:
-        self.images, self.preprocessing, self.device = images, preprocessing, device
-        self.augment, self.seed, self.workers = augment, seed, workers
+        self.images = images
+        self.preprocessing = preprocessing
+        self.device = device
+        self.augment = augment
+        self.seed = seed
+        self.workers = workers
         self._is_on_gpu = device.type != "cpu"
         self._upload = CopyStream(device).to_device if copy_stream and self._is_on_gpu else to_device
         self._resident: tuple[Tensor, Tensor] | None = None
@@ -68,7 +72,8 @@ class Loader:
         if not self._resident:
             yield from map_in_workers(self._load, micro_batches, self.workers, self._is_on_gpu)
             return
-        (pixels, labels), remaining = self._resident, iter(micro_batches)
+        (pixels, labels) = self._resident
+        remaining = iter(micro_batches)
         while ahead := list(itertools.islice(remaining, _ORDER_AHEAD)):
             order = to_device(np.concatenate([micro_batch.samples for micro_batch in ahead]), self.device)
             for micro_batch, rows in zip(ahead, order.split([len(m.samples) for m in ahead]), strict=True):
@@ -83,7 +88,8 @@ class Loader:
 
     def _load(self, micro_batch: MicroBatch) -> _Loaded:
         """The part that a worker can do. Pictures are uint8, unless a Dataset has made floats of them."""
-        preprocessing, draws = self.preprocessing, self._draws(micro_batch)
+        preprocessing = self.preprocessing
+        draws = self._draws(micro_batch)
         if micro_batch.is_empty:
             return micro_batch, torch.empty(0, preprocessing.channels, *preprocessing.shape), draws.samples
         pictures, labels = self.images.load(draws, preprocessing)
@@ -102,7 +108,8 @@ class Loader:
         images = self._upload(pictures, self.device)
         if not (self.preprocessing.from_dataset == "float" or micro_batch.is_empty):
             images = self.preprocessing.normalise(images)
-        own_share, augment = 1.0, self.augment
+        own_share = 1.0
+        augment = self.augment
         if augment and (augment.mixup or augment.cutmix) and len(images):
             position = self.seed, Purpose.MIX, micro_batch.step, micro_batch.index
             images, own_share = mix(images, augment.mixup, augment.cutmix, *position)

@@ -38,7 +38,8 @@ class ImageStatistics:
     """A first look, which reads only the header of an ordinary file."""
 
     def __init__(self, images: Images) -> None:
-        self._images, self._looks = images, list[_Look]()
+        self._images = images
+        self._looks = list[_Look]()
         for sample in spread_samples(len(images), _SAMPLES).tolist():
             if isinstance(images, ArrayImages):
                 _, height, width, channels = images.pixels.shape
@@ -57,7 +58,8 @@ class ImageStatistics:
         deep = np.array([look.levels for look in self._looks if look.levels is not None])
         if not len(deep):
             return None
-        black, white = float(deep.min()), float(deep.max())
+        black = float(deep.min())
+        white = float(deep.max())
         if 0 < np.median(deep[:, 2] - deep[:, 1]) < (white - black) * _FEW_LEVELS / 255:
             log.warning(
                 "The images' values reach from %g to %g, so a typical one keeps under %d grey levels. "
@@ -67,7 +69,8 @@ class ImageStatistics:
         return black, white if white > black else black + 1
 
     def preprocessing(self, value_range: ValueRange | None) -> Preprocessing:
-        images, pictures = self._images, list[Pixels]()
+        images = self._images
+        pictures = list[Pixels]()
         if isinstance(images, ArrayImages):
             pictures = [images.pixels.numpy()[look.sample] for look in self._looks]
         elif isinstance(images, StoredImages):
@@ -86,7 +89,8 @@ class ImageStatistics:
     def warn_of_cropping(self, preprocessing: Preprocessing) -> None:
         if preprocessing.fitting or not self._looks:
             return
-        shapes, (height, width) = np.array([look.shape for look in self._looks]), preprocessing.shape
+        shapes = np.array([look.shape for look in self._looks])
+        (height, width) = preprocessing.shape
         stretch = shapes[:, 1] / shapes[:, 0] / (width / height)
         if (kept := np.median(np.minimum(stretch, 1 / stretch))) < 0.5:
             usual = np.median(shapes, axis=0)

@@ -13,12 +13,14 @@ def mix(images: Tensor, mixup: float, cutmix: float, *position: int) -> tuple[Te
     generator = np.random.RandomState(generator_seed(*position))  # Its stream never changes.
     cuts = cutmix > 0 and (mixup == 0 or generator.uniform() < 0.5)
     alpha = cutmix if cuts else mixup
-    kept, partners = float(generator.beta(alpha, alpha)), images.roll(1, dims=0)
+    kept = float(generator.beta(alpha, alpha))
+    partners = images.roll(1, dims=0)
     if not cuts:
         return images.mul_(kept).add_(partners.mul_(1 - kept)), kept
     spans = []
     for side in images.shape[2:]:
-        centre, half = generator.randint(side), int(side * math.sqrt(1 - kept) / 2)
+        centre = generator.randint(side)
+        half = int(side * math.sqrt(1 - kept) / 2)
         spans.append(slice(max(centre - half, 0), min(centre + half, side)))
     patch = partners[:, :, spans[0], spans[1]]
     images[:, :, spans[0], spans[1]] = patch

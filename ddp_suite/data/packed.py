@@ -71,7 +71,9 @@ def read_span(file: Path, start: int, size: int) -> bytes:
 class PackedImages(StoredImages):
     def __init__(self, containers: Sequence[Container], places: Indices, labels: Indices) -> None:
         """A place is a container's number and a row of it."""
-        self.containers, self._places, self.labels = containers, places, as_labels(labels, "A container")
+        self.containers = containers
+        self._places = places
+        self.labels = as_labels(labels, "A container")
 
     def _find(self, sample: int) -> tuple[Container, int]:
         number, row = self._places[sample].tolist()

@@ -43,7 +43,8 @@ class PreparedData:
 
     def account(self) -> list[str]:
         """What was read, in lines for a person."""
-        account, value_range = self.source.account, self.preprocessing.value_range
+        account = self.source.account
+        value_range = self.preprocessing.value_range
         lines = {
             "Classes": some((f"{name} ({count:,})" for name, count in self.class_counts().items()), 10),
             **{f"{split} from": account.origins.get(split) for split in self.splits},

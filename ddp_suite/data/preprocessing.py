@@ -111,7 +111,8 @@ class Preprocessing:
             pictures = resize(pictures.permute(0, 3, 1, 2), covering, self.interpolation).permute(0, 2, 3, 1)
         pictures = self._padded(pictures) if self.fitting == "pad" else pictures
         height, width = self.shape
-        top, left = round((pictures.shape[1] - height) / 2), round((pictures.shape[2] - width) / 2)
+        top = round((pictures.shape[1] - height) / 2)
+        left = round((pictures.shape[2] - width) / 2)
         return pictures[:, top : top + height, left : left + width]
 
     def _padded(self, pictures: Tensor) -> Tensor:
@@ -121,7 +122,8 @@ class Preprocessing:
         padded = pictures.new_empty(count, max(height, self.shape[0]), max(width, self.shape[1]), channels)
         for channel, level in enumerate(mean):
             padded[..., channel].fill_(min(255, max(0, round(255 * level))))
-        top, left = (padded.shape[1] - height) // 2, (padded.shape[2] - width) // 2
+        top = (padded.shape[1] - height) // 2
+        left = (padded.shape[2] - width) // 2
         padded[:, top : top + height, left : left + width] = pictures
         return padded
 
@@ -149,5 +151,6 @@ def resize(planes: Tensor, size: tuple[int, int], interpolation: str) -> Tensor:
 @cache
 def _row_constants(preprocessing: Preprocessing, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Repeated along a row, because broadcasting over 3 channels would not vectorise."""
-    mean, std = torch.tensor(preprocessing.mean), torch.tensor(preprocessing.std)
+    mean = torch.tensor(preprocessing.mean)
+    std = torch.tensor(preprocessing.std)
     return (1 / (255 * std)).repeat(width).to(device), (-mean / std).repeat(width).to(device)

@@ -15,7 +15,10 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 _MASK = 2**64 - 1
-_GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # splitmix64
+# splitmix64
+_GAMMA = 0x9E3779B97F4A7C15
+_FIRST = 0xBF58476D1CE4E5B9
+_SECOND = 0x94D049BB133111EB
 
 
 class Purpose(IntEnum):
@@ -55,7 +58,9 @@ def seed_all(*parts: int) -> None:
 
 @contextmanager
 def keeping_random_state() -> Iterator[None]:
-    of_torch, of_numpy, of_python = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    of_torch = torch.get_rng_state()
+    of_numpy = np.random.get_state()
+    of_python = random.getstate()
     try:
         yield
     finally:

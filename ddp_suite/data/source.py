@@ -64,8 +64,10 @@ class Source:
         self.train = _as_images("train", train)
         self.val = None if val is None else _as_images("val", val)
         self.test = None if test is None else _as_images("test", test)
-        self.preprocessing, self.skipped_files = preprocessing, skipped_files
-        self.account, self.groups = account or Account(), None if groups is None else np.asarray(groups)
+        self.preprocessing = preprocessing
+        self.skipped_files = skipped_files
+        self.account = account or Account()
+        self.groups = None if groups is None else np.asarray(groups)
         if self.groups is not None and self.groups.shape != (len(self.train),):
             raise UserError(f"groups needs one value for each of train's {len(self.train)} images.")
 

@@ -46,7 +46,8 @@ def _nearest(free: Indices, images: Indices, wanted: int) -> list[int]:
     """Those of the free groups, in their order, that bring the hold-out nearer to its size."""
     if not len(free):
         raise UserError("No group can be held out, since each is the only one of its class.")
-    taken, total = [], 0
+    taken = []
+    total = 0
     for group in free.tolist():
         if total + images[group] / 2 < wanted:
             taken.append(group)
@@ -65,7 +66,8 @@ def hold_out(images: Images, fraction: float, seed: int) -> tuple[Images, Images
 
 def folds_of(labels: Labels, groups: Groups, folds: int, seed: int) -> Indices:
     """Each image's fold."""
-    kinds, found = strata(labels), np.empty(len(labels), np.int64)
+    kinds = strata(labels)
+    found = np.empty(len(labels), np.int64)
     names, group_of = np.unique(np.arange(len(kinds)) if groups is None else groups, return_inverse=True)
     if len(names) < folds or (groups is not None and np.bincount(kinds).max() < folds):
         kind = "images" if groups is None else "groups"
@@ -107,19 +109,22 @@ def cut(
     fold: tuple[int, int] | None = None,
 ) -> Source:
     """`fold` is its number and how many there are. It takes the place of any val that the data has."""
-    splits, train, account, is_held = source.splits(), source.train, source.account, None
+    splits = source.splits()
+    train = source.train
+    account = source.account
+    is_held = None
     if fold:
-        is_held, origin = (
-            folds_of(train.labels, source.groups, fold[1], seed) == fold[0],
-            "fold {} of {}".format(*fold),
-        )
+        is_held = folds_of(train.labels, source.groups, fold[1], seed) == fold[0]
+        origin = "fold {} of {}".format(*fold)
         own_val = [f"the data's own {len(splits['val']):,} val images"] if "val" in splits else []
         account = replace(account, unused=account.unused + own_val, folded_fingerprint=source.fingerprint())
     elif "val" not in splits and val_fraction > 0:
-        is_held, origin = hold_out_mask(train.labels, source.groups, val_fraction, seed), "held out"
+        is_held = hold_out_mask(train.labels, source.groups, val_fraction, seed)
+        origin = "held out"
     if is_held is not None:
         take = train.select if max_images else train.split_off
-        splits["train"], splits["val"] = take(np.flatnonzero(~is_held)), take(np.flatnonzero(is_held))
+        splits["train"] = take(np.flatnonzero(~is_held))
+        splits["val"] = take(np.flatnonzero(is_held))
         origin += (
             "" if source.groups is None else f" ({len(np.unique(source.groups[is_held])):,} whole groups)"
         )

@@ -24,7 +24,9 @@ from ddp_suite.data.workers import map_in_workers
 from ddp_suite.errors import UserError, some
 
 log = logging.getLogger(__name__)
-_PROBES, _REPEATS, _CHUNK = 32, 8, 64
+_PROBES = 32
+_REPEATS = 8
+_CHUNK = 64
 Remember = Callable[[str, Callable[[], list[Label]]], list[Label]]
 """Given a split's name and a way to find its labels, gives them. It may have them from another rank."""
 
@@ -59,7 +61,8 @@ def survey(source: Source, workers: int, remember: Remember, holds_out: bool) ->
     # Stated classes give train's own their order if they hold them all, and else rename them.
     names = classes if train_classes and set(train_classes) <= set(classes) else train_classes
     for images in datasets:
-        images.numbers, images.class_count = np.arange(len(classes)), len(classes)
+        images.numbers = np.arange(len(classes))
+        images.class_count = len(classes)
         _match_classes(images, names)
     return replace(source, classes=classes)
 

@@ -45,7 +45,9 @@ class TorchImages(Images):
             hasattr(dataset, m) for m in ("__len__", "__getitem__")
         ):
             raise UserError(f"{name} must be ArrayImages, FileImages or a map-style Dataset, not {kind}.")
-        self.dataset, self.name, self._indices = dataset, name, np.arange(len(dataset))
+        self.dataset = dataset
+        self.name = name
+        self._indices = np.arange(len(dataset))
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -90,12 +92,14 @@ class TorchImages(Images):
 
     def select(self, samples: Indices) -> "TorchImages":
         chosen = copy.copy(self)
-        chosen._indices, chosen.labels = self._indices[samples], self.labels[samples]
+        chosen._indices = self._indices[samples]
+        chosen.labels = self.labels[samples]
         return chosen
 
     def renumber(self, numbers: Indices, classes: int) -> None:
         super().renumber(numbers, classes)
-        self.numbers, self.class_count = numbers[self.numbers], classes
+        self.numbers = numbers[self.numbers]
+        self.class_count = classes
 
     def names(self) -> list[str]:
         return list(map(str, self._indices))
@@ -146,5 +150,6 @@ def as_picture(
 
 def _has_channels_first(picture: Tensor, usually: bool) -> bool:
     """Tensors usually have, and arrays have not. A short axis at one end alone overrules that."""
-    is_first_short, is_last_short = picture.shape[0] <= 4, picture.shape[2] <= 4
+    is_first_short = picture.shape[0] <= 4
+    is_last_short = picture.shape[2] <= 4
     return usually if is_first_short == is_last_short else is_first_short

@@ -67,7 +67,9 @@ def _start_workers(
     Before Python 3.12 a fork hangs at birth if a native thread was just entering the interpreter, as gloo's
     does after each collective.
     """
-    is_alive, deadline, have_started = mmap.mmap(-1, count), time.monotonic() + seconds, False
+    is_alive = mmap.mmap(-1, count)
+    deadline = time.monotonic() + seconds
+    have_started = False
 
     def start(index: int) -> None:
         # A batch system signals every process, and the rank needs its workers until it has saved.

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 class Process:
     def __init__(self, is_ours: bool = True, sender: BackgroundSender | None = None) -> None:
         """`is_ours` is false in the user's own script, which a failure must not end."""
-        self.is_ours, self.sender = is_ours, sender or BackgroundSender()
+        self.is_ours = is_ours
+        self.sender = sender or BackgroundSender()
         self.rendezvous: Rendezvous | None = None
         self.guard = FailureGuard(None, self.exit if is_ours else None)
         self.watchdog = Watchdog()

@@ -47,7 +47,8 @@ def core_count() -> int:
 
 def cores_per_rank(world: "World") -> int:
     """A rank that its launcher bound to cores has them to itself. Others share."""
-    host, cpus = socket.gethostname(), allowed_cpus()
+    host = socket.gethostname()
+    cpus = allowed_cpus()
     neighbours = [theirs for other, theirs in world.all_gather((host, cpus)) if other == host]
     sharing = sum(bool(cpus & theirs) for theirs in neighbours)
     return max(1, int(min(core_count() / sharing, _container_quota() / len(neighbours))))

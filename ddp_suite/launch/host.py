@@ -50,7 +50,8 @@ class Host:
         """`size` is of what the ranks exchange. Passing it through the kernel also orders their writes."""
         if not self.links:
             return
-        (*others, last), own = self.links, size.to_bytes(8, "little")
+        (*others, last) = self.links
+        own = size.to_bytes(8, "little")
         try:
             for link in others:
                 _expect(link, own)
@@ -63,7 +64,8 @@ class Host:
 
 
 def _expect(link: socket.socket, own: bytes) -> None:
-    poller, deadline = select.poll(), time.monotonic() + _SPIN_SECONDS
+    poller = select.poll()
+    deadline = time.monotonic() + _SPIN_SECONDS
     poller.register(link, select.POLLIN)
     while not poller.poll(0) and time.monotonic() < deadline:
         os.sched_yield()
@@ -80,7 +82,8 @@ def join_host(world: World, bytes_per_rank: int) -> Host:
     places, names = zip(*world.all_gather((place, f"\0ddp-suite-{uuid.uuid4()}".encode())), strict=True)
     hosts = [[rank for rank, theirs in enumerate(places) if theirs == one] for one in dict.fromkeys(places)]
     first, *others = next(ranks for ranks in hosts if world.rank in ranks)
-    size, is_first = (len(others) + 2) * bytes_per_rank, world.rank == first
+    size = (len(others) + 2) * bytes_per_rank
+    is_first = world.rank == first
     with ExitStack() as setting_up:
         with _agreed(world):
             own = setting_up.enter_context(socket.socket(socket.AF_UNIX))

@@ -39,8 +39,11 @@ class _Child(ForkProcess):
 
     def __init__(self, function: Callable[[], Outcome]) -> None:
         super().__init__()
-        self._function, self._parent = function, os.getpid()
-        self._is_awake, self._asleep_seconds, self._looked = mmap.mmap(-1, 1), 0.0, time.monotonic()
+        self._function = function
+        self._parent = os.getpid()
+        self._is_awake = mmap.mmap(-1, 1)
+        self._asleep_seconds = 0.0
+        self._looked = time.monotonic()
         self._outcome = mmap.mmap(-1, 16 * _LONGEST_ERROR)  # Unlike a pipe, it can never block.
 
     def run(self) -> None:
@@ -72,7 +75,8 @@ class _Child(ForkProcess):
 
     def is_frozen(self, timeout: float) -> bool:
         """Its own watchdog cannot run then. Time in which the whole job was suspended does not count."""
-        passed, self._looked = min(time.monotonic() - self._looked, 2 * _LOOK_SECONDS), time.monotonic()
+        passed = min(time.monotonic() - self._looked, 2 * _LOOK_SECONDS)
+        self._looked = time.monotonic()
         self._asleep_seconds = 0 if self._is_awake[0] else self._asleep_seconds + passed
         self._is_awake[0] = 0
         return self._asleep_seconds > timeout

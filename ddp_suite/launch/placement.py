@@ -91,7 +91,8 @@ def _read(launcher: str, names: tuple[str, ...], environment: Mapping[str, str])
         except ValueError:
             raise UserError(f"{name}={environment[name]!r} is not a number. Fix or unset it.") from None
 
-    rank, local_rank = number(names[0]), number(names[2])
+    rank = number(names[0])
+    local_rank = number(names[2])
     world_size = number(names[1]) if names[1] in environment else mpi_world().Get_size()
     if launcher == "srun":
         local_size = _tasks_by_node(environment.get(names[3], str(world_size)))[number("SLURM_NODEID")]

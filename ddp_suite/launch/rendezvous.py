@@ -172,7 +172,8 @@ class Rendezvous:
         )
 
     def _find_leader(self, init_method: str, listener: socket.socket | None) -> Address:
-        placement, found = self.placement, None
+        placement = self.placement
+        found = None
         if init_method.startswith("tcp://"):
             found = addresses.parse_tcp(init_method)
         elif placement.launcher != OWN:
@@ -244,7 +245,9 @@ class Rendezvous:
 
         Each rank leaves a fresh token, and rank 0 answers that token with a fresh prefix for all else.
         """
-        size, token, arrived = self.placement.world_size, secrets.token_hex(8), 0
+        size = self.placement.world_size
+        token = secrets.token_hex(8)
+        arrived = 0
         try:
             if not self.placement.is_leader:
                 lobby.set(f"token/{self.placement.rank}", token)
@@ -253,7 +256,8 @@ class Rendezvous:
                 self._prefix = lobby.get(token).decode()
             self._store = PrefixStore(self._prefix, lobby)
             self._store.set(f"here/{self.placement.rank}", "")
-            arrived, missing = self._store.add("arrived", 1), list(range(size))
+            arrived = self._store.add("arrived", 1)
+            missing = list(range(size))
             while (arrived := self._store.add("arrived", 0)) < size:
                 if self.placement.is_leader:
                     missing = [rank for rank in missing if not self._store.check([f"here/{rank}"])]

@@ -19,7 +19,8 @@ Heard = Callable[[], set[int]]
 def hearing_signals() -> Iterator[Heard]:
     """Gives the signals that have come so far, whichever handler got them."""
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    earlier, numbers = signal.set_wakeup_fd(writer, warn_on_full_buffer=False), set[int]()
+    earlier = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    numbers = set[int]()
 
     def heard() -> set[int]:
         with suppress(BlockingIOError):

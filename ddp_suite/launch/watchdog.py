@@ -25,7 +25,8 @@ if TYPE_CHECKING:  # It needs torch.
 _BUSY_SHARE = 0.02  # Of one core. A loop that polls and sleeps takes less.
 _FOLLOWERS_DELAY = 4  # In looks. Rank 0 knows more, so it speaks first if it can.
 _PLUMBING = {"torch", *sys.stdlib_module_names}
-_DEBUGGING, _LOCKING = ("bdb",), ("filelock",)
+_DEBUGGING = ("bdb",)
+_LOCKING = ("filelock",)
 _COMPILING = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
 
 
@@ -44,7 +45,9 @@ class Watchdog:
     """The main thread tells it what it does. Nothing watches outside `watching`."""
 
     def __init__(self) -> None:
-        self._notes, self._doing, self._sign = 0, "starting", Sign.NOTES
+        self._notes = 0
+        self._doing = "starting"
+        self._sign = Sign.NOTES
 
     def note(self, doing: str) -> None:
         self._notes += 1
@@ -66,7 +69,8 @@ class Watchdog:
         self, timeout: float, rendezvous: "Rendezvous | None", on_hang: Callable[[str, bool], None]
     ) -> Iterator[None]:
         """`on_hang` is called once, in another thread, with a message and whether rank 0 is out of reach."""
-        done, board = threading.Event(), _Board(rendezvous)
+        done = threading.Event()
+        board = _Board(rendezvous)
         pause = min(timeout / 20, 2)
         threads = [threading.Thread(target=board.exchange, args=(done, pause), daemon=True)]
         threads[0].start()  # Before `_Effort` lists the threads that do not count.
@@ -86,13 +90,20 @@ class Watchdog:
                 thread.join(timeout=5)
 
     def _wait_for_hang(self, timeout: float, pause: float, board: "_Board", done: threading.Event) -> bool:
-        effort, idle, notes, shared, looked = _Effort(_BUSY_SHARE * timeout), 0.0, 0, 0, time.monotonic()
+        effort = _Effort(_BUSY_SHARE * timeout)
+        idle = 0.0
+        notes = 0
+        shared = 0
+        looked = time.monotonic()
         while not done.wait(pause):
             # A long gap means that the whole job was suspended, by Ctrl-Z or the batch system.
-            idle, looked = idle + min(time.monotonic() - looked, 2 * pause), time.monotonic()
-            stacks, sign = _stacks(), self._sign
+            idle = idle + min(time.monotonic() - looked, 2 * pause)
+            looked = time.monotonic()
+            stacks = _stacks()
+            sign = self._sign
             calls = stacks[threading.main_thread().ident or 0]
-            before, notes = notes, self._notes + len(sys.modules)  # An import can take many seconds.
+            before = notes
+            notes = self._notes + len(sys.modules)  # An import can take many seconds.
             if (
                 notes != before
                 or sign is Sign.NONE
@@ -101,7 +112,8 @@ class Watchdog:
                 or any(_is_in(_COMPILING, stack) for stack in stacks.values())
                 or (sign is Sign.EFFORT and effort.has_grown())
             ):
-                idle, board.has_moved = 0, True
+                idle = 0
+                board.has_moved = True
             elif sign is Sign.NOTES and board.moves != shared:
                 idle = 0
             shared = board.moves
@@ -117,16 +129,20 @@ class _Board:
     """What the ranks tell one another through the store, in a thread, which may block on a dead link."""
 
     def __init__(self, rendezvous: "Rendezvous | None") -> None:
-        self._rendezvous, self.rank = rendezvous, rendezvous.placement.rank if rendezvous else 0
-        self.has_moved, self.moves = False, 0
-        self.own, self.is_wanted = "", False
+        self._rendezvous = rendezvous
+        self.rank = rendezvous.placement.rank if rendezvous else 0
+        self.has_moved = False
+        self.moves = 0
+        self.own = ""
+        self.is_wanted = False
         self._first: list[bytes] = []
         self._latest: list[bytes] = []
 
     def exchange(self, done: threading.Event, pause: float) -> None:
         with suppress(RuntimeError):
             while self._rendezvous and not done.wait(pause):
-                has_moved, self.has_moved = self.has_moved, False
+                has_moved = self.has_moved
+                self.has_moved = False
                 self.moves = self._rendezvous.post_status(json.dumps([time.time(), self.own]), has_moved)
                 self._latest = self._rendezvous.statuses() if self.is_wanted else []
                 self._first = self._latest and (self._first or self._latest)
@@ -160,11 +176,14 @@ class _Effort:
     """Processor time and bytes moved by the main thread, and by the threads and processes that it starts."""
 
     def __init__(self, busy_seconds: float) -> None:
-        self._process, self._busy_seconds, self._last = psutil.Process(), busy_seconds, (0.0, 0)
+        self._process = psutil.Process()
+        self._busy_seconds = busy_seconds
+        self._last = (0.0, 0)
         self._helpers = {thread.id for thread in self._process.threads()} - {os.getpid()}
 
     def has_grown(self) -> bool:
-        seconds, moved = 0.0, 0
+        seconds = 0.0
+        moved = 0
         for process in (self._process, *self._process.children(recursive=True)):
             with suppress(psutil.Error, OSError):
                 if os.getsid(process.pid) != os.getsid(0):  # Such as MLflow's sender, which never rests.

@@ -53,7 +53,8 @@ def save_onnx(bundle: ModelBundle, path: Path) -> None:
     """Written only once onnxruntime has given the model's own logits, at another batch size."""
     import_extra("onnxscript", "onnx")
     onnxruntime = import_extra("onnxruntime", "onnx")
-    model, preprocessing = bundle.giving_logits(), bundle.preprocessing
+    model = bundle.giving_logits()
+    preprocessing = bundle.preprocessing
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They are about torch's own internals.
         program = torch.onnx.export(
@@ -67,10 +68,12 @@ def save_onnx(bundle: ModelBundle, path: Path) -> None:
         )
     assert program is not None
     program.model.metadata_props.update(bundle.metadata())
-    content, images = program.model_proto.SerializeToString(), example_input(preprocessing, 3)
+    content = program.model_proto.SerializeToString()
+    images = example_input(preprocessing, 3)
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     with torch.no_grad():
-        expected, found = model(images), torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+        expected = model(images)
+        found = torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
     if not (error := (found - expected).abs().max()) <= 1e-3 * (1 + expected.abs().max()):
         raise JobError(f"The ONNX model's logits are off by up to {error:.3g}, so it was not written.")
     write_file(path, content)
@@ -80,7 +83,8 @@ def save_mlflow_model(bundle: ModelBundle, path: Path) -> None:
     import mlflow.pytorch
     from mlflow.models import infer_signature
 
-    model, images = bundle.giving_logits(), example_input(bundle.preprocessing)
+    model = bundle.giving_logits()
+    images = example_input(bundle.preprocessing)
     mlflow.pytorch.save_model(
         model,
         str(path),

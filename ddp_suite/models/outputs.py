@@ -41,7 +41,8 @@ class LogitsOnly(nn.Module):
 
     def __init__(self, model: nn.Module, class_count: int) -> None:
         super().__init__()
-        self.model, self.class_count = model, class_count
+        self.model = model
+        self.class_count = class_count
 
     def forward(self, images: Tensor) -> Tensor:
         return logits_of(self.model(images), self.class_count)

@@ -22,7 +22,8 @@ _DECODERS = ("pillow", "simplejpeg", "tifffile", "imagecodecs")
 class _Probabilities(nn.Module):
     def __init__(self, model: nn.Module, of_logits: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.model, self._of_logits = model, of_logits
+        self.model = model
+        self._of_logits = of_logits
 
     def forward(self, images: Tensor) -> Tensor:
         return self._of_logits(self.model(images))
@@ -35,10 +36,8 @@ def save_classifier(bundle: ModelBundle, probabilities: Callable[[Tensor], Tenso
 
     if bundle.preprocessing.from_dataset == "float":
         raise ValueError("it was trained on a Dataset's own floats, and that transform cannot be packed")
-    model, images = (
-        _Probabilities(bundle.giving_logits(), probabilities),
-        example_input(bundle.preprocessing),
-    )
+    model = _Probabilities(bundle.giving_logits(), probabilities)
+    images = example_input(bundle.preprocessing)
     program = torch.export.export(model.eval(), (images,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
     torch.testing.assert_close(program.module()(images[:1]), model(images[:1]), rtol=0, atol=1e-4)
     outputs = Schema([ColSpec("string", "label"), ColSpec("double", "confidence")])
@@ -61,7 +60,9 @@ def save_classifier(bundle: ModelBundle, probabilities: Callable[[Tensor], Tenso
 
 def _copy_code(folder: Path) -> Path:
     """Under a name of its own, which clashes with no installed ddp-suite and no other release's model."""
-    root, sources, pending = Path(serving.__file__).parents[1], dict[Path, str](), [Path("models/serving.py")]
+    root = Path(serving.__file__).parents[1]
+    sources = dict[Path, str]()
+    pending = [Path("models/serving.py")]
     while pending:
         if (file := pending.pop()) not in sources:
             sources[file] = (root / file).read_text()

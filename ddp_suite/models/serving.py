@@ -17,14 +17,16 @@ from ddp_suite.data.labels import as_text, decisions
 from ddp_suite.data.preprocessing import Preprocessing
 from ddp_suite.errors import UserError
 
-PROGRAM, METADATA = "probabilities.pt2", "metadata.json"
+PROGRAM = "probabilities.pt2"
+METADATA = "metadata.json"
 _BATCH = 32
 
 
 class Classifier:
     def __init__(self, folder: Path) -> None:
         known = {key: json.loads(text) for key, text in json.loads((folder / METADATA).read_text()).items()}
-        self._classes, self._thresholds = known["classes"], known.get("thresholds")
+        self._classes = known["classes"]
+        self._thresholds = known.get("thresholds")
         self._preprocessing = Preprocessing(**known["preprocessing"])
         self._program = torch.export.load(folder / PROGRAM).module()
 
@@ -32,7 +34,8 @@ class Classifier:
         """From a DataFrame with a column `image`, of a file's bytes or their base64."""
         import pandas
 
-        images, found = list(table["image"]), [np.empty((0, len(self._classes)), np.float32)]
+        images = list(table["image"])
+        found = [np.empty((0, len(self._classes)), np.float32)]
         for start in range(0, len(images), _BATCH):
             pictures = [self._picture(row, images[row]) for row in range(len(images))[start : start + _BATCH]]
             with torch.no_grad():
@@ -42,7 +45,8 @@ class Classifier:
         if self._thresholds:
             labels, confidence = decisions(probabilities, np.array(self._thresholds, np.float32))
         else:
-            labels, confidence = probabilities.argmax(axis=1), probabilities.max(axis=1)
+            labels = probabilities.argmax(axis=1)
+            confidence = probabilities.max(axis=1)
         return pandas.DataFrame(
             {"label": as_text(labels, self._classes), "confidence": confidence.astype(float)}
         )

@@ -48,7 +48,8 @@ class _Quadrants(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         height, width = maps.shape[2:]
-        window, stride = ((height + 1) // 2, (width + 1) // 2), (height // 2, width // 2)
+        window = ((height + 1) // 2, (width + 1) // 2)
+        stride = (height // 2, width // 2)
         return nn.functional.avg_pool2d(maps, window, stride).flatten(1)
 
 

@@ -47,7 +47,8 @@ def resnet(
         width_per_group=4 if resnext else 64,
     )
     if stem == "small":
-        model.conv1, model.maxpool = _first_convolution(in_channels, 3, stride=1), nn.Identity()
+        model.conv1 = _first_convolution(in_channels, 3, stride=1)
+        model.maxpool = nn.Identity()
     elif in_channels != 3 and (has_weights or not pretrained):
         model.conv1 = _first_convolution(in_channels, 7, stride=2)
     if pretrained:
@@ -98,7 +99,8 @@ def vgg(
     has_weights: bool = False,
 ) -> nn.Module:
     """`head="small"` is one linear layer, in place of the standard head's 120 million parameters."""
-    name, size = f"vgg{depth}{'_bn' if norm else ''}", image_size or 224
+    name = f"vgg{depth}{'_bn' if norm else ''}"
+    size = image_size or 224
     require_size(size, 16, "VGG")
     if head == "small":
         stages = vision.vgg.cfgs[{11: "A", 13: "B", 16: "D", 19: "E"}[depth]]
@@ -157,7 +159,8 @@ def _load_torchvision_weights(model: Any, name: str, is_standard: bool, has_weig
             state = weights.get_state_dict(check_hash=True, weights_only=True)
         load_weights(model, state, name)
     transform = weights.transforms()
-    size, crop_fraction = transform.crop_size[0], transform.crop_size[0] / transform.resize_size[0]
+    size = transform.crop_size[0]
+    crop_fraction = transform.crop_size[0] / transform.resize_size[0]
     model.preprocessing = Preprocessing(
         size, tuple(transform.mean), tuple(transform.std), crop_fraction, transform.interpolation.value
     )
@@ -176,7 +179,8 @@ def timm(
     **options: Any,
 ) -> nn.Module:
     """`options`, such as `drop_path_rate`, go to timm's `create_model`."""
-    library, downloads = import_extra("timm", "timm"), pretrained and not has_weights
+    library = import_extra("timm", "timm")
+    downloads = pretrained and not has_weights
     if "checkpoint_path" in options:
         raise UserError("Give a file of weights as weights=FILE, not as model.checkpoint_path.")
     ours: dict[str, Any] = {"num_classes": num_classes, "in_chans": 3 if downloads else in_channels}

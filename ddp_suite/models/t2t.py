@@ -55,7 +55,9 @@ def _linear_attention(query: Tensor, key: Tensor, value: Tensor, directions: Ten
     """Softmax attention estimated with positive random features, at a cost linear in the tokens."""
     device = query.device.type
     with torch.autocast(device, enabled=False) if device != "meta" else nullcontext():
-        query, key, directions = query.float(), key.float(), directions.float()
+        query = query.float()
+        key = key.float()
+        directions = directions.float()
         key_logits = key @ directions.T - key.square().sum(dim=-1, keepdim=True) / 2
         # Factors that all keys, or all features of a query, share cancel; softmax drops them safely.
         summaries = key_logits.softmax(dim=1).transpose(1, 2) @ value.float()

@@ -33,10 +33,8 @@ def _unwrapped(state: Mapping[str, Tensor], own: Mapping[str, Tensor], origin: s
     """Without the prefix that DDP, torch.compile or a Lightning module puts before the model's keys."""
     if set(state) == set(own):
         return dict(state)
-    given, first = (
-        {_WRAPPER_PREFIXES.sub("", key): value for key, value in state.items()},
-        next(iter(own), ""),
-    )
+    given = {_WRAPPER_PREFIXES.sub("", key): value for key, value in state.items()}
+    first = next(iter(own), "")
     counts = {
         prefix: sum(prefix + key in given for key in own)
         for prefix in (key.removesuffix(first) for key in given if key.endswith(f".{first}"))
@@ -61,7 +59,8 @@ def own_preprocessing(model: nn.Module) -> Preprocessing | None:
 
 def head_size(model: nn.Module, state: Mapping[str, Tensor], origin: str) -> int:
     """How many classes the weights have. The model may have been built for any number."""
-    key, given = _keys(model, _last_layer(_heads(model)[0]))[0], _unwrapped(state, model.state_dict(), origin)
+    key = _keys(model, _last_layer(_heads(model)[0]))[0]
+    given = _unwrapped(state, model.state_dict(), origin)
     if key not in given:
         raise UserError(
             f"The weights in {origin} do not fit this model: they have no {key}. Name their model."
@@ -84,10 +83,8 @@ def load_weights(
 ) -> None:
     """Everything must fit but the head. `classes` are the weights' and the data's, if both are known."""
     own = model.state_dict()
-    given, layers = (
-        _unwrapped(state, own, origin),
-        [last for head in _heads(model) for last in _last_layer(head)],
-    )
+    given = _unwrapped(state, own, origin)
+    layers = [last for head in _heads(model) for last in _last_layer(head)]
     head = _keys(model, layers) if may_renew_head else []
     for key in own:
         if key.endswith("num_batches_tracked"):  # Old files predate it.
@@ -108,7 +105,8 @@ def load_weights(
         rows = {name: row for row, name in enumerate(classes[0])}
         shared = [(row, rows[name]) for row, name in enumerate(classes[1]) if name in rows]
         for key in head:
-            given[key], trained = own[key].clone(), given[key]
+            trained = given[key]
+            given[key] = own[key].clone()
             for row, trained_row in shared:
                 given[key][row] = trained[trained_row]
         log.info("The head keeps %d of %d classes from %s, by name.", len(shared), len(classes[1]), origin)

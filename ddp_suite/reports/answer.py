@@ -41,7 +41,8 @@ def _name(comparison: Comparison, index: int) -> str:
 
 def answer(comparison: Comparison) -> str:
     """The best, what is tied with it, and the fastest of those."""
-    first, verdicts = comparison.rows[0], comparison.verdicts
+    first = comparison.rows[0]
+    verdicts = comparison.verdicts
     if (mean := first.mean(comparison.figure)) is None:
         return f"No run has finished with a {comparison.figure}."
     score = f"{comparison.split} {comparison.metric} {comparison.show(mean)}{comparison.unit}"
@@ -76,7 +77,8 @@ def _fastest(comparison: Comparison) -> str:
     }
     if len(speeds) < 2:
         return "The runs are too short to compare speeds." if len(best) > 1 else ""
-    top, among = max(speeds, key=speeds.__getitem__), f"Of {_numbers(speeds)}"
+    top = max(speeds, key=speeds.__getitem__)
+    among = f"Of {_numbers(speeds)}"
     judged = {index: comparison.speed_verdict(index, against=top) for index in speeds if index != top}
     if "slower" not in judged.values():
         span = f"{min(speeds.values()):,.0f} to {speeds[top]:,.0f} images/s"
@@ -92,10 +94,13 @@ def _fastest(comparison: Comparison) -> str:
 
 
 def notes(comparison: Comparison) -> list[str]:
-    found, rows, verdicts = [], comparison.rows, comparison.verdicts
+    found = []
+    rows = comparison.rows
+    verdicts = comparison.verdicts
     if comparison.split == "test":
         found.append(f"No run has a validation score, so the ranking is by test {comparison.metric}.")
-    limits, twins = defaultdict(list), defaultdict(list)
+    limits = defaultdict(list)
+    twins = defaultdict(list)
     for index, verdict in enumerate(verdicts):
         limits[verdict.limit].append(index)
         twins[verdict.twin].append(index)

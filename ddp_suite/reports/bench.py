@@ -46,7 +46,8 @@ def draw(tables: dict[str, list[Row]], path: Path) -> None:
 
 def _lines(axes: Axes, rows: list[Row], across: str, keys: list[str], label: str = "") -> None:
     for key in keys:
-        positions, values = [row[across] for row in rows], [row[key] for row in rows]
+        positions = [row[across] for row in rows]
+        values = [row[key] for row in rows]
         axes.plot(positions, values, marker="o", label=label or _COLUMNS[key][0])
 
 

@@ -31,7 +31,8 @@ def draw_charts(comparison: Comparison, folder: Path) -> dict[str, Path]:
         (shorten(f"#{place} {row.label}", 70), f"C{place - 1}", row)
         for place, row in enumerate(comparison.rows[:MOST_ROWS], 1)
     ]
-    score, charts = comparison.figure, {}
+    score = comparison.figure
+    charts = {}
 
     def add(title: str, name: str, height: float, draw: Callable[[Figure], None]) -> None:
         charts[title] = folder / f"{name}.png"
@@ -66,10 +67,12 @@ def _legend(figure: Figure, rows: list[_Line]) -> None:
 
 
 def _differences(figure: Figure, rows: list[_Line], comparison: Comparison) -> None:
-    axes, scale = figure.subplots(), 100 if comparison.unit else 1
+    axes = figure.subplots()
+    scale = 100 if comparison.unit else 1
     for place, ((_, colour, _), verdict) in enumerate(zip(rows, comparison.verdicts, strict=False)):
         if verdict.word:
-            middle, half_width = scale * (verdict.difference or 0), scale * verdict.half_width
+            middle = scale * (verdict.difference or 0)
+            half_width = scale * verdict.half_width
             axes.errorbar(middle, place, xerr=half_width or None, fmt="o", color=colour, capsize=4)
     axes.axvline(0, color="black", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(rows)), [label for label, *_ in rows])
@@ -140,7 +143,8 @@ def _trade_off(figure: Figure, rows: list[_Line], score: str) -> None:
 
 
 def _time(figure: Figure, rows: list[_Line]) -> None:
-    axes, left = figure.subplots(), [0.0] * len(rows)
+    axes = figure.subplots()
+    left = [0.0] * len(rows)
     shades = {"data": "#e9c46a", "compute": "#264653", "sync": "#e76f51", "validation, saving": "#c8c8c8"}
     for phase, shade in shades.items():
         widths = [

@@ -30,7 +30,8 @@ def per_class(
 
 def class_table(classes: list[str], labels: Labels, predictions: Labels) -> str:
     """Of the classes that occur, or the worst of many."""
-    rows, title = [row for row in per_class(classes, labels, predictions) if row[-1]], ""
+    rows = [row for row in per_class(classes, labels, predictions) if row[-1]]
+    title = ""
     if len(rows) > _MOST_CLASSES_SHOWN:
         title = f"The {_MOST_CLASSES_SHOWN} classes with the lowest F1:\n"
         rows = sorted(rows, key=lambda row: row[3])[:_MOST_CLASSES_SHOWN]

@@ -69,7 +69,8 @@ class Comparison:
         return main
 
     def _rows(self) -> list[Row]:
-        keys, members = [key for key in self.keys if key not in ("seed", "dataset.fold")], defaultdict(list)
+        keys = [key for key in self.keys if key not in ("seed", "dataset.fold")]
+        members = defaultdict(list)
         for run in self.runs:
             # The same settings on other hardware or data are another measurement, not another seed.
             used = (
@@ -104,7 +105,8 @@ class Comparison:
 
     def speed_verdict(self, index: int, against: int = 0) -> str | None:
         """Of rows that trained to the end: one that broke off has not done the same work."""
-        own, other = self.speeds[index], self.speeds[against]
+        own = self.speeds[index]
+        other = self.speeds[against]
         if not (own and other and index != against and all(self._finished[i] for i in (index, against))):
             return None
         return own.against(other, sum(self._finished))
@@ -126,7 +128,8 @@ def _differing_keys(settings: list[dict[str, str]]) -> list[str]:
     """Leaves out what follows from a choice: `model.depth` says nothing beside `model`."""
 
     def varies_by_itself(key: str) -> bool:
-        group, values = key.partition(".")[0], defaultdict(set)
+        group = key.partition(".")[0]
+        values = defaultdict(set)
         for own in settings:
             values[own.get(group) if key not in (group, "backend.nproc") else None].add(own.get(key))
         return any(len(found) > 1 for found in values.values())

@@ -18,7 +18,8 @@ def series(
 
 
 def draw_curves(folder: RunFolder) -> None:
-    records, result = folder.read_records(), folder.read_result()
+    records = folder.read_records()
+    result = folder.read_result()
     quantities = ["loss", *headline_metrics(result)]
     with drawing(folder.path / "curves.png", 5 * len(quantities), 3.8) as figure:
         figure.suptitle(shorten(result["name"] or "", 100))

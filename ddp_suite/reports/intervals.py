@@ -102,7 +102,8 @@ def _over_seeds(first: Scores, other: Scores, rows: int, least: float, noise: Se
     if not (repeated := [row for row in both if len(row) > 1]):
         return None
     own = unpaired = sum(float((row if len(row) > 1 else repeated[0]).var(ddof=1)) / len(row) for row in both)
-    own_degrees, by_pairing = min(map(len, repeated)) - 1, math.inf
+    own_degrees = min(map(len, repeated)) - 1
+    by_pairing = math.inf
     if list(first.by_seed) == list(other.by_seed):
         own = float((both[1] - both[0]).var(ddof=1)) / len(both[0])
         # Rows that move together from seed to seed, as two backends do, would lose that by borrowing.

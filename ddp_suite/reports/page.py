@@ -33,7 +33,8 @@ def write_report(comparison: Comparison, page: Path) -> None:
 
 
 def _render(comparison: Comparison, folder: Path, scratch: Path) -> str:
-    runs, pictures = comparison.runs, draw_charts(comparison, folder)
+    runs = comparison.runs
+    pictures = draw_charts(comparison, folder)
     shared = {
         key: value
         for key, value in runs[0].settings.items()
@@ -88,7 +89,9 @@ def _of_one_run(run: RunSummary, scratch: Path) -> dict[str, Any]:
     """Of the test split, or else val, as the run's own tables are."""
     if run.result["status"] != "finished":
         return {}
-    split, folder, classes = "test" if run.result["test"] else "val", run.folder.path, run.result["classes"]
+    split = "test" if run.result["test"] else "val"
+    folder = run.folder.path
+    classes = run.result["classes"]
     found = Predictions.read(run.folder, split)
     if (folder / "evaluation.json").exists():  # Its tables lie where the run's did, and may be of any images.
         folder = scratch

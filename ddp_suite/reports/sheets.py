@@ -12,7 +12,10 @@ from ddp_suite.data.preprocessing import Preprocessing
 from ddp_suite.reports.figures import drawing, shorten
 
 COLUMNS = 8
-_SIDE, _GAP, _LINE, _TITLE = 1.3, 0.14, 0.14, 0.4
+_SIDE = 1.3
+_GAP = 0.14
+_LINE = 0.14
+_TITLE = 0.4
 
 
 def _as_seen(images: Tensor, preprocessing: Preprocessing) -> Tensor:
@@ -39,12 +42,14 @@ def draw_sheet(
     total = sum(_TITLE + row * math.ceil(len(section) / COLUMNS) for section in sections.values())
     with drawing(path, COLUMNS * (_SIDE + _GAP), total) as figure:
         figure.set_layout_engine("none")  # One set of axes is several times faster than one for each image.
-        axes, top = figure.add_axes((0, 0, 1, 1)), 0.0
+        axes = figure.add_axes((0, 0, 1, 1))
+        top = 0.0
         for title, section in sections.items():
             axes.text(_GAP / 2, top + _TITLE / 2, title, size=12, va="center")
             images = _as_seen(torch.stack([image for image, _ in section]), preprocessing)
             for place, (image, (_, caption)) in enumerate(zip(images, section, strict=True)):
-                x, y = _GAP / 2 + place % COLUMNS * (_SIDE + _GAP), top + _TITLE + place // COLUMNS * row
+                x = _GAP / 2 + place % COLUMNS * (_SIDE + _GAP)
+                y = top + _TITLE + place // COLUMNS * row
                 axes.imshow(image.numpy(), extent=(x, x + width, y + height, y), aspect="auto")
                 text = "\n".join(shorten(line, 24) for line in caption.split("\n"))
                 axes.text(x, y + height + 0.03, text, size=8, va="top")

@@ -57,6 +57,7 @@ def _stretches(run: RunSummary) -> list[float]:
     if len(records) < 3:
         return [run.result["images_per_second"] or 0]
     ends, speeds = np.array(records).T
-    steps, speeds = np.diff(ends), speeds[1:]
+    steps = np.diff(ends)
+    speeds = speeds[1:]
     parts = np.array_split(np.arange(len(steps)), min(_STRETCHES, len(steps)))
     return [float(steps[part].sum() / (steps[part] / speeds[part]).sum()) for part in parts]

@@ -18,10 +18,13 @@ def _cell(value: float | None, spread: float | None, show: Callable[[float], str
 
 def figure_columns(comparison: Comparison) -> dict[str, list[str]]:
     """By header, each row's cell. A column with nothing in it is left out."""
-    rows, show, whole = comparison.rows, comparison.show, "{:,.0f}".format
+    rows = comparison.rows
+    show = comparison.show
+    whole = "{:,.0f}".format
 
     def scores(split: str) -> dict[str, list[str]]:
-        figure, header = f"{split}_{comparison.metric}", f"{split} {comparison.metric} {comparison.unit}"
+        figure = f"{split}_{comparison.metric}"
+        header = f"{split} {comparison.metric} {comparison.unit}"
         return {header.strip(): [_cell(row.mean(figure), row.spread(figure), show) for row in rows]}
 
     columns: dict[str, list[str]] = {

@@ -57,11 +57,13 @@ def judge(rows: list[Row], figure: str) -> list[Verdict]:
     scored = [row for row in rows if row.scored(figure)]
     if not scored:
         return [Verdict() for _ in rows]
-    twins, data = _twins(scored, figure), scored[0].data(figure)
+    twins = _twins(scored, figure)
+    data = scored[0].data(figure)
     rivals = [row for row, twin in zip(scored, twins, strict=True) if not twin and row.data(figure) == data]
     seeds = [_by_seed(runs, figure) for row in rivals for runs in _by_data(row, figure).values()]
     noise = SeedNoise.of(list(scores.values()) for scores in seeds)
-    first, verdicts = _scores(scored[0], figure) if len(rivals) > 1 else [], list[Verdict]()
+    first = _scores(scored[0], figure) if len(rivals) > 1 else []
+    verdicts = list[Verdict]()
     for row, twin in zip(scored[1:], twins[1:], strict=True):
         if row.data(figure) != data:
             verdicts.append(Verdict(twin=twin, limit=Limit.OTHER_DATA))
@@ -77,8 +79,10 @@ def judge(rows: list[Row], figure: str) -> list[Verdict]:
 def _compare(folds: list[tuple[Scores, Scores]], rows: int, noise: SeedNoise, twin: int | None) -> Verdict:
     if (width := half_width(folds, rows, noise)) is None:
         return Verdict(twin=twin, limit=Limit.NO_SPREAD)
-    difference, limit = statistics.fmean(other.mean - first.mean for first, other in folds), None
-    is_worse, seeds = abs(difference) > width, max(len(scores.by_seed) for scores in folds[0])
+    difference = statistics.fmean(other.mean - first.mean for first, other in folds)
+    limit = None
+    is_worse = abs(difference) > width
+    seeds = max(len(scores.by_seed) for scores in folds[0])
     if len(folds) == 1 and any(scores.by_image is None for scores in folds[0]):
         limit = Limit.NO_IMAGES
     elif len(folds) == 1 and seeds == 1:

@@ -49,7 +49,9 @@ def is_under(key: str, parents: Iterable[str]) -> bool:
 
 def differences(old: Config, new: Config, ignore: Iterable[str] = ()) -> dict[str, tuple[Any, Any]]:
     """The old and new value of each dotted key that is known to differ, and is not under one of `ignore`."""
-    before, after, ignore = flatten(old), flatten(new), tuple(ignore)
+    before = flatten(old)
+    after = flatten(new)
+    ignore = tuple(ignore)
     return {
         key: (before.get(key), after.get(key))
         for key in before | after

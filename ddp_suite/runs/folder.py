@@ -173,7 +173,8 @@ class RunFolder:
 
     def warn_of_lost_records(self) -> None:
         """For those who read a run that has ended."""
-        records, result = self.records_from(0)[0], self.read_result()
+        records = self.records_from(0)[0]
+        result = self.read_result()
         epochs = sum(bool(record and record["kind"] == "epoch" and record["epoch"]) for record in records)
         if None in records or epochs < len(result.get("history", {}).get("train_loss", ())):
             state = "damaged" if self.metrics_file.exists() else "missing"

@@ -69,7 +69,8 @@ class _Console(logging.Handler):
 def log_to_console(is_leader: bool = True) -> None:
     tqdm.monitor_interval = 0  # No thread, so that this process can fork.
     tqdm.set_lock(threading.RLock())  # The default lock spans processes, and a killed rank would keep it.
-    log.handlers, log.propagate = [_Console() if is_leader else logging.NullHandler()], False
+    log.handlers = [_Console() if is_leader else logging.NullHandler()]
+    log.propagate = False
     log.setLevel(logging.INFO)
 
 
@@ -78,7 +79,9 @@ class JobLog(logging.Handler):
 
     def __init__(self, folder: Path, lines: Iterable[str] = ()) -> None:
         super().__init__()
-        self.lines, self._file, self._is_writing = list(lines), folder / "train.log", False
+        self.lines = list(lines)
+        self._file = folder / "train.log"
+        self._is_writing = False
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -94,7 +97,8 @@ class JobLog(logging.Handler):
     @contextmanager
     def listening(self, is_leader: bool) -> Iterator["JobLog"]:
         """The user's lines go to our console too, unless the user has set up `logging` another way."""
-        root, level = logging.getLogger(), logging.getLogger().level
+        root = logging.getLogger()
+        level = logging.getLogger().level
         # hydra/job_logging=default writes the user's lines to the same file.
         is_written = any(getattr(other, "baseFilename", None) == str(self._file) for other in root.handlers)
         added = [] if is_written or not is_leader else [self] if root.handlers else [self, _Console()]

@@ -81,7 +81,8 @@ def _continued_run(job: Job, wait_seconds: float = 2) -> Job:
     if not folder.holds_run():
         return _new_run(job)
     with folder.locked(wait_seconds):  # Refuses a run that is still going.
-        stored, earlier = folder.read_config(), folder.read_result()
+        stored = folder.read_config()
+        earlier = folder.read_result()
     has_checkpoint = bool(folder.resumable_checkpoints())
     if not earlier and (has_checkpoint or folder.checkpoint("best").exists()):
         raise UserError(f"Cannot resume {folder.path}: result.json is gone. Start a new run with weights=.")

@@ -43,7 +43,8 @@ class Classification(Task):
         return functional.cross_entropy(logits, targets, reduction="sum"), predictions
 
     def score(self, predictions: dict[str, Tensor], targets: Tensor) -> dict[str, float]:
-        labels, true = predictions["labels"].numpy(), targets.numpy()
+        labels = predictions["labels"].numpy()
+        true = targets.numpy()
         scores = {"accuracy": int((labels == true).sum()) / len(true)}
         if self._has_top5:
             scores["top5_accuracy"] = int(predictions["in_top5"].sum()) / len(true)

@@ -72,7 +72,8 @@ def auc(probabilities: NDArray[np.float32], true: Indices) -> float:
 
 def binary_auc(scores: NDArray[np.float32], is_positive: NDArray[np.bool_]) -> float:
     """The share of pairs in which the positive scores above the negative. A tie counts half."""
-    ordered, positives = np.sort(scores), scores[is_positive]
+    ordered = np.sort(scores)
+    positives = scores[is_positive]
     half_wins = int(
         ordered.searchsorted(positives, "left").sum() + ordered.searchsorted(positives, "right").sum()
     )
@@ -104,7 +105,8 @@ def multilabel_auc(probabilities: NDArray[np.float32], true: NDArray[np.bool_]) 
 
 
 def multilabel_f1(labels: NDArray[np.bool_], true: NDArray[np.bool_]) -> float:
-    hits, both = (labels & true).sum(axis=0), labels.sum(axis=0) + true.sum(axis=0)
+    hits = (labels & true).sum(axis=0)
+    both = labels.sum(axis=0) + true.sum(axis=0)
     return _mean(2 * hits[both > 0] / both[both > 0])
 
 

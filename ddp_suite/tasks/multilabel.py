@@ -76,7 +76,8 @@ class MultiLabel(Task):
         return {"labels": torch.from_numpy(labels), "confidence": torch.from_numpy(confidence)}
 
     def score(self, predictions: dict[str, Tensor], targets: Tensor) -> dict[str, float]:
-        labels, true = predictions["labels"].numpy(), targets.bool().numpy()
+        labels = predictions["labels"].numpy()
+        true = targets.bool().numpy()
         probabilities = predictions["probabilities"].numpy()
         return {
             "map": metrics.mean_average_precision(probabilities, true),

@@ -38,7 +38,10 @@ class Task(nn.Module):
         self._is_set_up = True
         if getattr(loss, "is_multilabel", False) and not self.is_multilabel:
             raise UserError("loss=binary_cross_entropy needs task=multilabel.")
-        self.classes, self.loss, self.metrics, self.images = classes, loss, dict(metrics), images
+        self.classes = classes
+        self.loss = loss
+        self.metrics = dict(metrics)
+        self.images = images
         for name in metrics:
             if name in (*self.higher_is_better(), "count") or not re.fullmatch(r"\w+", str(name)):
                 raise UserError(f"task.metrics.{name} needs a name of its own, of letters, digits and _.")
@@ -58,7 +61,8 @@ class Task(nn.Module):
 
     def mixed_loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """The `loss` group's mean, in float32. Under mixup each image's two parts count by their shares."""
-        share, device = batch.own_share, logits.device.type
+        share = batch.own_share
+        device = logits.device.type
         with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
             loss = self.loss(logits, batch.targets).mean()
             if share < 1:

@@ -34,7 +34,8 @@ class BackgroundSender:
         """Starting early lets MLflow's import overlap torch's."""
         if self._process is None:
             options = ["--sqlite"] if destination.database_file else []
-            self._owner, self._errors = os.getpid(), tempfile.TemporaryFile()  # noqa: SIM115
+            self._owner = os.getpid()
+            self._errors = tempfile.TemporaryFile()  # noqa: SIM115
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "ddp_suite.tracking.follower", *options],
                 stdin=subprocess.PIPE,
@@ -61,7 +62,8 @@ class BackgroundSender:
         """Wait for the rest to be sent. The process itself gives up after `mlflow.wait_seconds`."""
         if self._process is None or self._owner != os.getpid():
             return
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         assert process.stdin
         with suppress(OSError):
             process.stdin.write(b"\n")  # Not just the end of input: a forked process may hold the pipe too.
@@ -90,7 +92,8 @@ def finish_tracking(sender: BackgroundSender, folders: Sequence[RunFolder], dest
     if not (destination.enabled and folders):
         return
     if causes := {folder: cause for folder in folders if (cause := undelivered(folder))}:
-        paths, cause = shlex.join(str(folder.path) for folder in causes), next(iter(causes.values()))
+        paths = shlex.join(str(folder.path) for folder in causes)
+        cause = next(iter(causes.values()))
         log.warning(
             "MLflow does not have everything: %s\nNothing is lost. Send it with: ddp-suite upload %s",
             sender.crash or cause,

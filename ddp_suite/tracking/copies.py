@@ -30,7 +30,8 @@ def original(run: Run, folder: RunFolder, result: Result) -> Result | None:
 
 def continues(folder: RunFolder, result: Result, run: Run) -> bool:
     """The original keeps its run. A folder that has moved does too, unless a copy got further first."""
-    own, sent = lineage(result), run.data.tags.get(LINEAGE_TAG, "")
+    own = lineage(result)
+    sent = run.data.tags.get(LINEAGE_TAG, "")
     if theirs := original(run, folder, result):
         return own == lineage(theirs)
     return bool(own.startswith(sent) or sent.startswith(own))

@@ -107,7 +107,8 @@ class Destination:
         return f"{_SQLITE}/proc/self/fd/{folder}/{self.uri.rpartition('/')[2]}"
 
     def how_to_view(self) -> str:
-        uri, database = hide_credentials(self.uri), self.database_file
+        uri = hide_credentials(self.uri)
+        database = self.database_file
         if database and _escaped(database.parent) != database.parent:
             name = shlex.quote(_SQLITE + database.name)
             return f"cd {shlex.quote(str(database.parent))} && mlflow ui --backend-store-uri {name}"

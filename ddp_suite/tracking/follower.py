@@ -33,7 +33,8 @@ def _read_requests(requests: "queue.Queue[Request | None]") -> None:
     followed: dict[Path, Destination] = {}
     while line := sys.stdin.readline().strip():
         message = json.loads(line)
-        path, destination = Path(message["folder"]), Destination(**message["destination"])
+        path = Path(message["folder"])
+        destination = Destination(**message["destination"])
         followed[path] = destination
         requests.put((path, destination))
     for path in followed:

@@ -16,7 +16,8 @@ def log_classifier(client: MlflowClient, run: Run, folder: Path, metrics: list[M
     """Returns its id. Sending the same folder again logs no second one."""
     if any(path.is_symlink() for path in (folder, *folder.rglob("*"))):
         raise UserError(f"{folder} holds a link, which is not followed")
-    content, run_id = hashlib.sha256((folder / "MLmodel").read_bytes()).hexdigest(), run.info.run_id
+    content = hashlib.sha256((folder / "MLmodel").read_bytes()).hexdigest()
+    run_id = run.info.run_id
     for model in client.search_logged_models(
         [run.info.experiment_id], f"tags.`{_CONTENT_TAG}` = '{content}'"
     ):

@@ -35,7 +35,8 @@ def params(config: Config) -> dict[str, str]:
 
 
 def dataset(config: Config, result: Result) -> DatasetInput:
-    name, root = str(config["choices"]["dataset"]), hide_credentials(config["dataset"].get("root") or "")
+    name = str(config["choices"]["dataset"])
+    root = hide_credentials(config["dataset"].get("root") or "")
     described = Dataset(
         name=(Path(root).name if name in _NAMED_BY_THEIR_ROOT else name)[:250] or name,
         digest=result["data_fingerprint"],
@@ -48,7 +49,8 @@ def dataset(config: Config, result: Result) -> DatasetInput:
 
 def curve_points(record: Record, steps_per_epoch: int | None) -> Iterator[Metric]:
     """Epoch metrics are plotted by epoch, and the rest by step. The UI pairs two metrics by that number."""
-    kind, metrics = record["kind"], record["metrics"]
+    kind = record["kind"]
+    metrics = record["metrics"]
     if kind == "epoch":
         metrics = metrics | {"epoch": record["epoch"]}
     elif kind == "step" and steps_per_epoch:

@@ -9,7 +9,8 @@ class Points:
     """Sends a run only the points that it lacks, since MLflow can neither replace nor delete one."""
 
     def __init__(self, store: Store, run: Run) -> None:
-        self._client, self._run_id = store.client, run.info.run_id
+        self._client = store.client
+        self._run_id = run.info.run_id
         self._steps: set[tuple[str, int]] = set()
         self._times: set[tuple[str, int]] = set()
         self._last_step: dict[str, int] = {}

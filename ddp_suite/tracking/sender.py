@@ -33,11 +33,16 @@ _POINTER = "The numbers are the rows of report.html and summary.csv, under Artif
 
 class SweepSender:
     def __init__(self, folder: SweepFolder, store: Store) -> None:
-        self._folder, self._store = folder, store
-        self._run, self._status = store.sweep_run(folder), None
+        self._folder = folder
+        self._store = store
+        self._run = store.sweep_run(folder)
+        self._status = None
 
     def send(self) -> bool:
-        folder, store, run_id, sweep = self._folder, self._store, self._run.info.run_id, self._folder.read()
+        folder = self._folder
+        store = self._store
+        run_id = self._run.info.run_id
+        sweep = self._folder.read()
         if sweep["status"] != self._status:
             store.set_tags(
                 run_id, {"status": sweep["status"], "folder": folder.path, "command": sweep["command"]}
@@ -49,7 +54,9 @@ class SweepSender:
         return self._status != "running"
 
     def _send_outcome(self, verdict: str | None) -> None:
-        folder, store, run = self._folder, self._store, self._store.client.get_run(self._run.info.run_id)
+        folder = self._folder
+        store = self._store
+        run = self._store.client.get_run(self._run.info.run_id)
         best = dict(zip(*itertools.islice(read_csv(folder.summary_file), 2), strict=False))
         scores = {
             name: float(value)
@@ -74,13 +81,17 @@ class SweepSender:
 
 class BenchSender:
     def __init__(self, folder: BenchFolder, store: Store) -> None:
-        self._folder, self._store = folder, store
+        self._folder = folder
+        self._store = store
 
     def send(self) -> bool:
         """A benchmark's folder is written whole, so it is sent in one go."""
-        folder, store, record = self._folder, self._store, self._folder.read()
+        folder = self._folder
+        store = self._store
+        record = self._folder.read()
         run = store.find_or_create_run(folder.path, record["id"], record["name"], record["started"])
-        run_id, time = run.info.run_id, int(record["started"] * 1000)
+        run_id = run.info.run_id
+        time = int(record["started"] * 1000)
         metrics = [Metric(as_key(key), value, time, 0) for key, value in folder.figures().items()]
         if run.info.status != "FINISHED":
             params = [Param(*pair) for pair in names.params(folder.read_config()).items()]
@@ -97,19 +108,24 @@ class BenchSender:
 
 class RunSender:
     def __init__(self, folder: RunFolder, store: Store, is_on_its_host: bool) -> None:
-        self._folder, self._store, self._client = folder, store, store.client
+        self._folder = folder
+        self._store = store
+        self._client = store.client
         self._reads_gpus = is_on_its_host and store.destination.system_metrics
         result = folder.read_result()
-        name, is_own = result["name"] or "", partial(copies.continues, folder, result)
+        name = result["name"] or ""
+        is_own = partial(copies.continues, folder, result)
         parent = store.sweep_run(sweep) if (sweep := SweepFolder.around(folder)) else None
         name = names.child_name(name, folder.path) if result.get("sweep_id") else name
         run = store.find_or_create_run(folder.path, result["id"], name, result.get("started"), is_own, parent)
-        self._run_id, self._params = run.info.run_id, dict(run.data.params)
+        self._run_id = run.info.run_id
+        self._params = dict(run.data.params)
         self._is_a_copy = copies.original(run, folder, result) is not None
         self._sent_lineage = run.data.tags.get(copies.LINEAGE_TAG, "")
         self._followed: int | None = None
         self._offset = 0
-        self._points, self._steps_per_epoch = Points(store, run), result.get("steps_per_epoch")
+        self._points = Points(store, run)
+        self._steps_per_epoch = result.get("steps_per_epoch")
         self._has_dataset = bool(run.inputs and run.inputs.dataset_inputs)
         self._page = names.page(parent or run)
         _note_delivery(folder, self._run_id, self._page, None)
@@ -125,7 +141,8 @@ class RunSender:
             self._send_description(ending or folder.read_result())
             if not has_ended:
                 self._store.set_status(self._run_id, "running")
-            self._followed, self._offset = file, 0
+            self._followed = file
+            self._offset = 0
         lines, self._offset = folder.records_from(self._offset)
         records = list(filter(None, lines))
         points = [point for record in records for point in names.curve_points(record, self._steps_per_epoch)]
@@ -138,9 +155,13 @@ class RunSender:
         return has_ended
 
     def _send_description(self, result: Result) -> None:
-        config, environment = self._folder.read_config(), read_json(self._folder.environment_file)
-        choices, backend, git = config["choices"], dict(result["backend"] or {}), environment.get("git", {})
-        params, self._steps_per_epoch = names.params(config), result.get("steps_per_epoch")
+        config = self._folder.read_config()
+        environment = read_json(self._folder.environment_file)
+        choices = config["choices"]
+        backend = dict(result["backend"] or {})
+        git = environment.get("git", {})
+        params = names.params(config)
+        self._steps_per_epoch = result.get("steps_per_epoch")
         new = [Param(key, value) for key, value in params.items() if key not in self._params]
         self._client.log_batch(self._run_id, params=new)
         self._params = params | self._params

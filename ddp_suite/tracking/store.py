@@ -72,7 +72,8 @@ class Store:
         return None
 
     def _find_or_create_experiment(self) -> Experiment:
-        name, database = self.destination.experiment, self.destination.database_file
+        name = self.destination.experiment
+        database = self.destination.database_file
         if self.destination.uri.startswith("databricks") and not name.startswith("/"):
             name = f"{_databricks_home(self.destination.uri)}/{name}"
         if (experiment := self.client.get_experiment_by_name(name)) is None:

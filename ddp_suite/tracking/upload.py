@@ -25,7 +25,8 @@ _CREDENTIALS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD")
 
 def upload_runs(runs: list[RunFolder], values: dict[str, str]) -> None:
     """`values` may hold `mlflow.tracking_uri` and `mlflow.experiment`."""
-    failures, sweeps = 0, set()
+    failures = 0
+    sweeps = set()
     # Read now: MLflow exports the address of each store that it has been sent to.
     named = values.get("mlflow.tracking_uri") or os.environ.get(URI_VARIABLE)
     for run in runs:

@@ -18,7 +18,8 @@ class AddedGroups:
     """Keeps each as it was added, by its parameters' names, so that a resumed run can add it again."""
 
     def __init__(self, optimizer: Optimizer, model: nn.Module, task: nn.Module) -> None:
-        self._optimizer, self._first = optimizer, len(optimizer.param_groups)
+        self._optimizer = optimizer
+        self._first = len(optimizer.param_groups)
         self._named = dict(model.named_parameters()) | task_parameters(model, task, frozen_too=True)
         self._known: list[AddedGroup] = []
 

@@ -93,7 +93,8 @@ class Checkpointer:
     def _write_waiting(self) -> None:
         """last.pt goes last, and not after a failure: a run that resumes from it counts on its best.pt."""
         with self._lock:
-            waiting, self._waiting = self._waiting, {}
+            waiting = self._waiting
+            self._waiting = {}
         if not self._has_failed:
             self._has_failed = True
             for name in sorted(waiting, key=lambda name: name == "last"):

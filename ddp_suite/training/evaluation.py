@@ -80,7 +80,8 @@ def score(
     model: nn.Module, task: Task, passes: EvalLoader, runtime: Runtime, calibrates: bool = False
 ) -> Score:
     """`model` is the same on every rank. Every rank gets the metrics, and what the task has calibrated."""
-    world, own = runtime.world, _Predictions(passes.micro_batches)
+    world = runtime.world
+    own = _Predictions(passes.micro_batches)
     for _, logits, targets in forward_passes(model, task, passes, runtime):
         own.add(targets, *task.evaluation_step(logits, targets))
     found = Score({})
@@ -104,7 +105,8 @@ class _Predictions:
 
     def __init__(self, batches: list[MicroBatch]) -> None:
         self._samples = np.concatenate([np.arange(0), *(batch.samples for batch in batches)])
-        self._losses, self._values = torch.empty(len(batches)), dict[str | None, Tensor]()
+        self._losses = torch.empty(len(batches))
+        self._values = dict[str | None, Tensor]()
         self._batches = self._images = 0
 
     def add(self, targets: Tensor, loss: Tensor, predictions: dict[str, Tensor]) -> None:
@@ -116,7 +118,8 @@ class _Predictions:
         self._losses[self._batches] = loss
         for key, value in values.items():
             self._values[key][self._images : self._images + len(targets)] = value
-        self._batches, self._images = self._batches + 1, self._images + len(targets)
+        self._batches = self._batches + 1
+        self._images = self._images + len(targets)
 
     def on_host(self) -> tuple[Indices, list[float], _Arrays]:
         """As arrays, which pickle much faster than tensors."""
@@ -167,7 +170,8 @@ class Evaluator:
     """Holds a plain copy of the model with rank 0's weights, so a logged score is the saved file's."""
 
     def __init__(self, components: Components, runtime: Runtime) -> None:
-        self._runtime, self._task = runtime, components.task
+        self._runtime = runtime
+        self._task = components.task
         self._model = runtime.place(copy.deepcopy(components.model)).eval().requires_grad_(False)
         batch_size = components.settings.evaluation_batch_size(
             components.order(runtime.world.size).batch_size

@@ -33,7 +33,8 @@ class ExactSync(GradientSync):
             raise UserError(
                 "Compiled kernels depend on what a rank has seen. Turn off backend.compile for sync=exact."
             )
-        backend.deterministic, backend.sums_by_host = True, False
+        backend.deterministic = True
+        backend.sums_by_host = False
         if backend.threads == "auto":  # Kernels split their sums by thread.
             backend.threads = 1
 
@@ -50,7 +51,9 @@ class ExactSync(GradientSync):
 
     def attach(self, model: nn.Module, runtime: Runtime, stopwatch: Stopwatch) -> nn.Module:
         super().attach(model, runtime, stopwatch)
-        saved, ranks, self._model = model.state_dict().keys(), runtime.world.size, model
+        saved = model.state_dict().keys()
+        ranks = runtime.world.size
+        self._model = model
         # Flags and infinite masks are constants, and would not survive the arithmetic.
         self._buffer_names = [
             name

@@ -42,7 +42,9 @@ class _RankTotals:
 
 class Heartbeat:
     def __init__(self, world: World, step: int) -> None:
-        self._world, self._last_step, self._interval = world, step, 1
+        self._world = world
+        self._last_step = step
+        self._interval = 1
         self._ranks = [_RankTotals() for _ in range(world.size)]
         self._beats = 0
         self.steady = Throughput()
@@ -55,7 +57,8 @@ class Heartbeat:
 
     def beat(self, step: int, own: RankStatus) -> list[RankStatus]:
         statuses = self._world.all_gather(own)
-        steps, self._last_step = step - self._last_step, step
+        steps = step - self._last_step
+        self._last_step = step
         seconds = max(sum(status.seconds.values()) for status in statuses)
         self._interval = max(1, min(4 * self._interval, int(_SECONDS_BETWEEN_BEATS * steps / seconds)))
         self.peak_memory_mib = max(self.peak_memory_mib, *(status.peak_memory_mib for status in statuses))
@@ -79,7 +82,8 @@ class Heartbeat:
 
     def take_rank_figures(self, names: Collection[str]) -> list[Metrics]:
         """Each rank's own figures since the last call."""
-        ranks, self._ranks = self._ranks, [_RankTotals() for _ in self._ranks]
+        ranks = self._ranks
+        self._ranks = [_RankTotals() for _ in self._ranks]
         return [
             {
                 **{f"train_{name}": totals.meter.mean(name) for name in names},

@@ -15,7 +15,8 @@ def layers_above(model: nn.Module) -> dict[str, int]:
             model, matcher, reverse=True
         )
     else:
-        layers, number = dict.fromkeys(dict(model.named_parameters(recurse=False)), 0), -1
+        layers = dict.fromkeys(dict(model.named_parameters(recurse=False)), 0)
+        number = -1
         for prefix, block in _blocks(model, ""):
             own = dict(block.named_parameters(prefix))
             number += any(parameter.dim() > 1 for parameter in own.values())  # A norm joins the layer before.

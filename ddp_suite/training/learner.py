@@ -31,7 +31,8 @@ class _Objective(nn.Module):
 
     def __init__(self, model: nn.Module, task: Task) -> None:
         super().__init__()
-        self.model, self.task = model, task
+        self.model = model
+        self.task = task
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         return self.task.training_step(self.model, batch)
@@ -40,8 +41,11 @@ class _Objective(nn.Module):
 class Learner:
     def __init__(self, components: Components, runtime: Runtime, state: TrainingState | None) -> None:
         """`state` is from a checkpoint, whose weights the model and the task already have."""
-        self._components, self._runtime, self._sync = components, runtime, components.sync
-        ranks, factory = runtime.world.size, components.optimizer
+        self._components = components
+        self._runtime = runtime
+        self._sync = components.sync
+        ranks = runtime.world.size
+        factory = components.optimizer
         self._held = held_in_evaluation(components.model)
         model = start_training(runtime.for_training(runtime.place(components.model)), self._held)
         self.task = components.task.to(runtime.device)
@@ -112,9 +116,11 @@ class Learner:
 
     def read_meter(self) -> tuple[Meter, int | None]:
         """This rank's sums since the last reading, and the first step at which one was not finite."""
-        unread, self._unread = self._unread, []
+        unread = self._unread
+        self._unread = []
         scalars = [value for _, sums in unread for value in sums.values()]
-        on_host, total = iter(torch.stack(scalars).tolist() if scalars else ()), Meter()
+        on_host = iter(torch.stack(scalars).tolist() if scalars else ())
+        total = Meter()
         for micro_batch, names in unread:
             sums = {name: next(on_host) for name in names}
             if not all(map(math.isfinite, sums.values())):
@@ -132,7 +138,8 @@ class Learner:
         }
 
     def _accumulate(self, micro_batch: MicroBatch, batch: Batch) -> None:
-        runtime, count = self._runtime, len(micro_batch.samples)
+        runtime = self._runtime
+        count = len(micro_batch.samples)
         runtime.seed(
             generator_seed(self._components.seed, Purpose.DROPOUT, micro_batch.step, micro_batch.index)
         )

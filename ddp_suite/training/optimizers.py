@@ -120,7 +120,8 @@ class OptimizerFactory:
 
     def _by_layer(self, groups: list[Group], model: nn.Module) -> list[Group]:
         """Each group's part that is nearest to the output comes first, and keeps its name."""
-        above, parts = layers_above(model), []
+        above = layers_above(model)
+        parts = []
         depths = {parameter: above.get(name, 0) for name, parameter in model.named_parameters()}
         for group in groups:
             for place, depth in enumerate(sorted({depths[parameter] for parameter in group["params"]})):

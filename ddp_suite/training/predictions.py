@@ -66,8 +66,6 @@ def never_predicted(scores: Mapping[str, Score], classes: list[str]) -> list[str
     """The classes that have images in these splits, but were said of none."""
     true, said = np.zeros((2, len(classes)), np.int64)
     for labels in filter(None, (score.true_and_predicted() for score in scores.values())):
-        true, said = (
-            true + class_counts(labels[0], len(classes)),
-            said + class_counts(labels[1], len(classes)),
-        )
+        true = true + class_counts(labels[0], len(classes))
+        said = said + class_counts(labels[1], len(classes))
     return [classes[label] for label in np.flatnonzero((true > 0) & (said == 0))]

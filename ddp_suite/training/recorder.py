@@ -19,16 +19,20 @@ _SYSTEM = "system/"
 
 class Recorder:
     def __init__(self, folder: RunFolder, result: Result, progress: Progress, world: World) -> None:
-        self._folder, self._progress, self.result = folder if world.is_leader else None, progress, result
+        self._folder = folder if world.is_leader else None
+        self._progress = progress
+        self.result = result
         self._started = time.monotonic() - progress.elapsed
         self._epochs: list[Metrics] = world.broadcast(self._restore(folder) if world.is_leader else [])
-        self._written_at, self._written_epochs = -math.inf, 0
+        self._written_at = -math.inf
+        self._written_epochs = 0
         self._logged: dict[tuple[Kind, int, int], Metrics] = defaultdict(dict)
         """By kind, step and epoch, what callbacks have logged since the last `flush`."""
 
     def _restore(self, folder: RunFolder) -> list[Metrics]:
         """Each closed epoch's metrics. Where a record is lost, result.json may still have them."""
-        progress, history = self._progress, self.result["history"]
+        progress = self._progress
+        history = self.result["history"]
         kept = folder.keep_records(progress.record_count, progress.step)
         progress.record_count = len(kept)
         known = {r["epoch"]: r["metrics"] for r in (*kept, progress.last_epoch) if r and r["kind"] == "epoch"}
@@ -93,8 +97,10 @@ class Recorder:
         self.result |= outcome.as_result()
 
     def _refresh(self, fields: Result) -> None:
-        progress, epochs = self._progress, self._epochs
-        self._written_at, self._written_epochs = time.monotonic(), len(epochs)
+        progress = self._progress
+        epochs = self._epochs
+        self._written_at = time.monotonic()
+        self._written_epochs = len(epochs)
         progress.elapsed = time.monotonic() - self._started
         keys = dict.fromkeys([*self.result["history"], *(key for metrics in epochs for key in metrics)])
         keys.pop("peak_memory_mib", None)

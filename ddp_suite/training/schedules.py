@@ -72,7 +72,8 @@ class one_cycle:
     final_div_factor: PositiveFloat = 1e4
 
     def __call__(self, rate: float, now: Moment) -> float:
-        start, peak = rate / self.div_factor, self.pct_start * now.ticks - 1
+        start = rate / self.div_factor
+        peak = self.pct_start * now.ticks - 1
         if now.tick <= peak:
             return _along_cosine(start, rate, now.tick / peak if peak else 1)
         return _along_cosine(rate, start / self.final_div_factor, (now.tick - peak) / (now.ticks - 1 - peak))
@@ -99,7 +100,8 @@ class Schedule:
     def __init__(
         self, settings: ScheduleSettings, optimizer: Optimizer, epochs: int, steps_per_epoch: int
     ) -> None:
-        self._settings, self._optimizer = settings, optimizer
+        self._settings = settings
+        self._optimizer = optimizer
         self._base_rates = [float(group["lr"]) for group in optimizer.param_groups]
         self._ticks_per_epoch = steps_per_epoch if settings.interval == "step" else 1
         self._steps_per_tick = steps_per_epoch // self._ticks_per_epoch
@@ -117,12 +119,16 @@ class Schedule:
         if self.plateau.mode == "max" and not higher_is_better:
             raise UserError(f"scheduler.mode=max does not suit {monitor}, of which lower is better.")
         if higher_is_better:
-            self.plateau.mode, self.plateau.mode_worse, self.plateau.best = "max", -math.inf, -math.inf
+            self.plateau.mode = "max"
+            self.plateau.mode_worse = -math.inf
+            self.plateau.best = -math.inf
         self._monitor = monitor
 
     def apply(self, step: int) -> None:
         """Set the rates for this step. The rate with which a group was added is its base."""
-        groups, tick, main = self._optimizer.param_groups, self._tick(step), self._after_warmup
+        groups = self._optimizer.param_groups
+        tick = self._tick(step)
+        main = self._after_warmup
         self._base_rates += [float(group["lr"]) for group in groups[len(self._base_rates) :]]
         if tick < 0:
             start = self._settings.warmup_start_factor

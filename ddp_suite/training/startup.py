@@ -74,7 +74,8 @@ def check_untouched(job: Job) -> None:
 def begin_record(
     job: Job, components: Components, backend: Backend, runtime: Runtime, result: Result
 ) -> None:
-    folder, used = job.folder, runtime.describe()
+    folder = job.folder
+    used = runtime.describe()
     stored = folder.read_config() if job.has_checkpoint else job.config
     environment = describe_environment(job.command, used["device_name"])
     if first := read_json(folder.environment_file):
@@ -132,7 +133,8 @@ def _announce_resume(job: Job, stored: Config, components: Components, result: R
 
 
 def describe_run(components: Components, runtime: Runtime) -> Result:
-    ranks, data = runtime.world.size, components.data
+    ranks = runtime.world.size
+    data = components.data
     order = components.order(ranks)
     picker = components.best_picker
     return {
@@ -155,9 +157,13 @@ def describe_run(components: Components, runtime: Runtime) -> Result:
 
 
 def describe_setting(config: Config, components: Components, backend: Backend, runtime: Runtime) -> str:
-    choices, used, data = config["choices"], runtime.describe(), components.data
-    ranks, (height, width) = runtime.world.size, data.preprocessing.shape
-    order, passes = components.order(ranks), components.micro_batches_per_step(ranks)
+    choices = config["choices"]
+    used = runtime.describe()
+    data = components.data
+    ranks = runtime.world.size
+    (height, width) = data.preprocessing.shape
+    order = components.order(ranks)
+    passes = components.micro_batches_per_step(ranks)
     lines = {
         "Backend": textwrap.wrap(
             backend.name + (f", chosen by auto ({backend.reason})" if backend.reason else ""), 90

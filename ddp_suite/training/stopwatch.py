@@ -51,7 +51,9 @@ class Stopwatch:
         sampled = _by_phase([(phase, self._events[0][1].elapsed_time(e)) for phase, e in self._events])
         if whole := sum(sampled.values()):
             seconds = {phase: sum(seconds.values()) * part / whole for phase, part in sampled.items()}
-        self._marks, self._events, self._is_sampling = self._marks[-1:], [], False
+        self._marks = self._marks[-1:]
+        self._events = []
+        self._is_sampling = False
         return seconds
 
     def _recorded_event(self, is_timed: bool) -> Any:

@@ -38,7 +38,8 @@ class GradientSync:
 
     def attach(self, model: nn.Module, runtime: Runtime, stopwatch: Stopwatch) -> nn.Module:
         """Returns the module to call. It is called again if other parameters come to train."""
-        self._runtime, self._stopwatch = runtime, stopwatch
+        self._runtime = runtime
+        self._stopwatch = stopwatch
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         return model
 
@@ -109,7 +110,8 @@ class DdpSync(GradientSync):
         self._stopwatch.lap("compute")
 
     def finish(self) -> None:
-        sums, self._sums = self._sums, []
+        sums = self._sums
+        self._sums = []
         for wait, gradients, sent in sums:
             wait()
             if sent is not gradients:

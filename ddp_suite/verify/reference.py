@@ -59,16 +59,19 @@ class Reference:
         batch_size = components.order(ranks).batch_size
         self._optimizer = components.optimizer.build(self._model, self._task, batch_size, fused=False)
         self._schedule = components.build_schedule(self._optimizer, ranks)
-        self._clip, data = components.settings.clip_grad_norm, replace(components.data, workers=0)
+        self._clip = components.settings.clip_grad_norm
+        data = replace(components.data, workers=0)
         self._loader = replace(components, data=data).training_loader(Runtime())
         self.draws_random_numbers = False
 
     def begin_step(self, state: Named, stages: Stages) -> None:
         self._whole.load_state_dict(state)
-        self._stages, self._total = stages, Named()
+        self._stages = stages
+        self._total = Named()
 
     def check_batch(self, trace: Trace) -> None:
-        ((_, own),), jobs = self._loader.batches([trace.micro_batch]), trace.batch
+        ((_, own),) = self._loader.batches([trace.micro_batch])
+        jobs = trace.batch
         preprocessing = self._loader.preprocessing
         slack = 0 if preprocessing.from_dataset == "float" else _GREY_LEVELS / 255 / min(preprocessing.std)
         images = own.images + nn.functional.softshrink(jobs.images - own.images, slack)
@@ -77,13 +80,12 @@ class Reference:
         self._stages.batches.add(float(not are_equal), f"the labels ({trace.place})")
 
     def check_pass(self, trace: Trace) -> None:
-        self._place, self._outputs = trace.place, defaultdict[str, deque[Tensor]](deque)
+        self._place = trace.place
+        self._outputs = defaultdict[str, deque[Tensor]](deque)
         for name, output in trace.outputs:
             self._outputs[name].append(output)
-        batch, random_state = (
-            replace(trace.batch, images=trace.batch.images.contiguous()),
-            torch.get_rng_state(),
-        )
+        batch = replace(trace.batch, images=trace.batch.images.contiguous())
+        random_state = torch.get_rng_state()
         self._whole.zero_grad()
         with NoDropout():
             loss = self._task.training_step(self._model, batch)["loss"].mean()

@@ -30,7 +30,8 @@ class Stage:
     def add(self, error: float, place: str) -> None:
         self.comparisons += 1
         if not self.differs and not error <= self.error:
-            self.error, self.place = math.inf if math.isnan(error) else error, place
+            self.error = math.inf if math.isnan(error) else error
+            self.place = place
 
 
 class Stages:
@@ -65,7 +66,8 @@ def gradient_errors(found: Named, expected: Named) -> Iterator[tuple[str, float]
     """Layer by layer, in the order of `found`. A gradient that one side lacks is zero there."""
     size = sum(gradient.numel() for gradient in expected.values())
     typical = math.hypot(*map(norm, expected.values())) / math.sqrt(size or 1)
-    both, layers = found | expected, dict[str, list[str]]()
+    both = found | expected
+    layers = dict[str, list[str]]()
     for name in both:
         layers.setdefault(name.rpartition(".")[0], []).append(name)
     for layer, names in layers.items():

@@ -35,7 +35,9 @@ class Verification:
     """Every rank makes one and runs it. Rank 0's has the findings."""
 
     def __init__(self, components: Components, runtime: Runtime) -> None:
-        self._components, self._runtime, self._world = components, runtime, runtime.world
+        self._components = components
+        self._runtime = runtime
+        self._world = runtime.world
         self.reference = Reference(components, self._world.size) if self._world.is_leader else None
         self._learner = learner = Learner(components, runtime, None)
         self._whole = nn.ModuleDict({"model": learner.model, "task": learner.task})
@@ -52,7 +54,8 @@ class Verification:
 
     def run(self, steps: int) -> None:
         """Stops after a step that differs."""
-        components, world = self._components, self._world
+        components = self._components
+        world = self._world
         planned = components.settings.epochs * components.order(world.size).steps_per_epoch
         loader = components.training_loader(self._runtime)
         with closing(loader.batches(components.full_micro_batches(world))) as batches:
@@ -64,7 +67,8 @@ class Verification:
 
     def _step(self, schedule_step: int, batches: Iterator[tuple[MicroBatch, Batch]], may_skip: bool) -> bool:
         """Whether it was compared. One that loss scaling skips is not."""
-        learner, before = self._learner, self._state()
+        learner = self._learner
+        before = self._state()
         scale = learner.loss_scale
         with NoDropout():
             learner.sum_gradients(schedule_step, self._tracer.following(batches, scale))
@@ -74,7 +78,8 @@ class Verification:
         learner.update(measure_norm=False)
         if may_skip and self._world.any(not all(are_finite(summed.values()))):
             return False
-        step, after = traces[0].micro_batch.step, self._state()
+        step = traces[0].micro_batch.step
+        after = self._state()
         log.info("Comparing step %d", step + 1)
         with self._runtime.watchdog.during(f"comparing step {step + 1} with the CPU"):
             if self.reference:

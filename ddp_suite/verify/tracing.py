@@ -29,7 +29,8 @@ class Trace:
     @classmethod
     def of_all(cls, traces: Sequence["Trace"]) -> "Trace":
         """As one pass, which is what SyncBatchNorm makes of them."""
-        first, batches = traces[0], [trace.batch for trace in traces]
+        first = traces[0]
+        batches = [trace.batch for trace in traces]
         outputs = [
             (calls[0][0], torch.cat([output for _, output in calls]))
             for calls in zip(*(trace.outputs for trace in traces), strict=False)
@@ -98,7 +99,8 @@ class Tracer:
 
     def take(self) -> list[Trace]:
         self._close_trace()
-        traces, self._traces = self._traces, []
+        traces = self._traces
+        self._traces = []
         return traces
 
     def _close_trace(self) -> None:

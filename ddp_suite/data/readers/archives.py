@@ -152,7 +152,8 @@ def _zip_spans(path: Path) -> list[Span]:
 class _ArchiveFolder(Folder):
     def __init__(self, path: str, members: Members, rows: dict[str, int]) -> None:
         super().__init__(path)
-        self._members, self._rows = members, rows
+        self._members = members
+        self._rows = rows
 
     def stored(self, path: str) -> Member:
         with reading(path):

@@ -71,7 +71,8 @@ def list_arrays(path: Path) -> list[Array]:
                 return [
                     from_header(n[:-4], archive.open(n)) for n in archive.namelist() if n.endswith(".npy")
                 ]
-        top, keys = _load(path, "/"), list[str]()
+        top = _load(path, "/")
+        keys = list[str]()
         top.visit(keys.append)
         return [
             Array(path, key, top[key].shape, top[key].dtype)
@@ -83,8 +84,10 @@ def list_arrays(path: Path) -> list[Array]:
 class ArrayRows(Container):
     def __init__(self, array: Array, channel_axis: str | None, cache: Cache) -> None:
         super().__init__(array.path, cache.lease)
-        self.stamp, self._key = f"{self.stamp} {array.key} {channel_axis}", array.key
-        self._source, sides = (array.path, array.key), array.shape[1:]
+        self.stamp = f"{self.stamp} {array.key} {channel_axis}"
+        self._key = array.key
+        self._source = (array.path, array.key)
+        sides = array.shape[1:]
         if np.prod(sides, dtype=float) > 4 * MAX_PIXELS:
             raise ValueError(f"the images of {array} are too large")
         if len(sides) == 3 and not channel_axis:

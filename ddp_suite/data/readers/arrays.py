@@ -58,7 +58,9 @@ def read_arrays(
     wanted = settings(_Names, "dataset.names", names or {})
     found = [array for path in files.splits for array in list_arrays(path)]
     class_lists, own_classes = _class_names(found, wanted)
-    shards, used, label_names = [], set(class_lists), set[tuple[str, ...]]()
+    shards = []
+    used = set(class_lists)
+    label_names = set[tuple[str, ...]]()
     for split, group in _groups(files, [array for array in found if array not in used], wanted):
         images = _pick("images", list(filter(_is_images, group)), wanted.images, group, files)
         beside = {array.name: array for array in group if _is_labels(images, array)}

@@ -134,7 +134,8 @@ def are_splits(folders: Collection[Folder]) -> bool:
 
 def doubt_about(folders: Collection[Folder]) -> str | None:
     """Why these folders may not be classes, with what to type if they are not."""
-    first, are_nested = min(folders, key=lambda f: f.name, default=None), not any(f.images for f in folders)
+    first = min(folders, key=lambda f: f.name, default=None)
+    are_nested = not any(f.images for f in folders)
     if first and are_nested and all(words(f.name) == ["fold"] for f in folders):
         return f"They look like folds. To train on one, set dataset.root={first.path}."
     if shared := _shared_names(folders):

@@ -11,7 +11,8 @@ class FileFinder:
     """Matches a path typed on another machine, or a bare name, to the file that shares most of its end."""
 
     def __init__(self, folder: Folder) -> None:
-        self.folder, self._folders = folder, set[str]()
+        self.folder = folder
+        self._folders = set[str]()
         self._by_name: dict[str, dict[str, None]] = defaultdict(dict)
         for inner in folder.walk():
             self._folders.add(inner.path)

@@ -51,7 +51,8 @@ def _load(root: Path, title: str) -> Source:
         raise UserError(
             f"{root} has no train/ with class folders. Unpack {title} there, or set dataset.root."
         )
-    present, order = set(train.values()), root / "wnids.txt"
+    present = set(train.values())
+    order = root / "wnids.txt"
     listed = order.read_text(encoding="utf-8-sig").split() if order.exists() else sorted(present)
     classes = [name for name in listed if name in present]
     samples = _samples(train, places["train"], "train")

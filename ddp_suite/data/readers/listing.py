@@ -33,7 +33,8 @@ class Folder:
     """On a disk or in an archive. Files go by their whole paths, and everything is sorted by name."""
 
     def __init__(self, path: str) -> None:
-        self.path, self.name = path, name_of(path)
+        self.path = path
+        self.name = name_of(path)
         self.real_path = path
 
     @cached_property
@@ -121,7 +122,8 @@ class DiskFolder(Folder):
                 entries = sorted((e for e in found if is_visible(e.name)), key=lambda entry: entry.name)
         except OSError as error:
             raise UserError(f"Cannot list {self.path}: {error.strerror}.") from error
-        folders, files = list[Folder](), []
+        folders = list[Folder]()
+        files = []
         for entry in entries:
             if _is_folder(entry):
                 inner = DiskFolder(entry.path, self._chain)

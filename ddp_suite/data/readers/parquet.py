@@ -34,7 +34,8 @@ def read_parquet(root: Path, columns: Columns, classes: ClassOrder, cache: Cache
 
 
 def _shard(images: Container, file: Any, name: str, split: str | None, columns: Columns) -> Shard:
-    header, rows = file.schema_arrow.names, [f"row {row}" for row in range(file.metadata.num_rows)]
+    header = file.schema_arrow.names
+    rows = [f"row {row}" for row in range(file.metadata.num_rows)]
     listed = {column: own for column, own in _class_names(file.schema_arrow).items() if column in header}
     label = columns.find("label", header) or (
         next(iter(listed)) if len(listed) == 1 and not columns.label else None
@@ -102,7 +103,9 @@ class _Column(Container):
 
     def __init__(self, path: Path, file: Any, column: str, cache: Cache) -> None:
         super().__init__(path, cache.lease)
-        self.stamp, self._column, self._copy = f"{self.stamp} {column}", column, None
+        self.stamp = f"{self.stamp} {column}"
+        self._column = column
+        self._copy = None
         groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
         self._starts = np.cumsum([0, *(group.num_rows for group in groups)])
         if max((group.total_byte_size for group in groups if group.num_rows > 1), default=0) > _LARGEST_GROUP:
@@ -143,7 +146,9 @@ class _RecentGroups:
     """The row groups that this process read last. The lock also keeps two threads out of one file."""
 
     def __init__(self) -> None:
-        self._groups, self._bytes, self._lock = dict[tuple[Any, int, str], Any](), 0, threading.Lock()
+        self._groups = dict[tuple[Any, int, str], Any]()
+        self._bytes = 0
+        self._lock = threading.Lock()
 
     def row_group(self, file: Any, number: int, column: str) -> Any:
         with self._lock:

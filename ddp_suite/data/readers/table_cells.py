@@ -28,7 +28,8 @@ def read_cells(text: str, columns: Columns, is_image: Callable[[str], object]) -
         return header, _below_header(itertools.islice(_lines(text, separator), position + 1, None), header)
 
     def is_followed_by_a_file(separator: str, position: int, column: str) -> bool:
-        place, later = starts[separator][position][1].index(column), starts[separator][position + 1 :]
+        place = starts[separator][position][1].index(column)
+        later = starts[separator][position + 1 :]
         return any(place < len(cells) and is_image(cells[place]) for _, cells in later)
 
     headers = [
@@ -104,7 +105,8 @@ def _split_at_spaces(line: str) -> list[str]:
 
 def _below_header(lines: Lines, header: list[str]) -> Lines:
     """Each with as many cells as the header, which a table that was joined from several may repeat."""
-    width, spellings = len(header), list(map(plain, header))
+    width = len(header)
+    spellings = list(map(plain, header))
     for line, cells in lines:
         if any(cells[width:]):
             raise ValueError(f"line {line} has more cells than the header. Quote text with separators")

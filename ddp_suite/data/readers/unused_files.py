@@ -55,7 +55,9 @@ class _UnusedTable:
 
 class UnusedFiles:
     def __init__(self, layout: Layout) -> None:
-        self._layout, self._spares, self._files = layout, list[_UnusedTable](), list[str]()
+        self._layout = layout
+        self._spares = list[_UnusedTable]()
+        self._files = list[str]()
         for folder in layout.packaging:
             beside = [
                 inner

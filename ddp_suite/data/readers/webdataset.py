@@ -57,7 +57,8 @@ def _index(plain: Path, columns: Columns, needs_labels: bool) -> list[Any]:
     others = as_text_columns(
         {name: [own.get(name, "") for own in fields] for name in header if name != label}
     )
-    names, labels = [name for name, _, _ in images], [own.get(label or "", "") for own in fields]
+    names = [name for name, _, _ in images]
+    labels = [own.get(label or "", "") for own in fields]
     _, marks = columns.marks(others, names)
     marks = [
         strictest([m, _folder_mark(name, own)]) for m, name, own in zip(marks, names, labels, strict=True)
@@ -77,7 +78,8 @@ def _samples(spans: list[Span]) -> list[_Files]:
         *folders, name = span[0].removeprefix("./").split("/")
         stem, _, suffix = name.partition(".")
         if suffix and all(map(is_visible, (*folders, name))):
-            key, suffix = "/".join([*folders, stem]), suffix.lower()
+            key = "/".join([*folders, stem])
+            suffix = suffix.lower()
             if key not in latest or suffix in latest[key]:  # Shards that were joined repeat their keys.
                 samples.append({})
                 latest[key] = samples[-1]

@@ -89,7 +89,8 @@ def checkpoint_of(config: Config, data: tuple[DataBuilder, Source] | None = None
     # The first model tells what the weights are. Only then can the one that fits them be built.
     first = build(None, 3, wanted.shape if build.is_pretrained else _ANY_SHAPE, bool(path))
     state = found.get("model") or first.state_dict()
-    count, known = head_size(first, state, origin), own_preprocessing(first)
+    count = head_size(first, state, origin)
+    known = own_preprocessing(first)
     known = Preprocessing(**found["preprocessing"]) if "preprocessing" in found else known
     model, preprocessing = build.to_fit(state, count, _preprocessing(known, wanted, data, path))
     load_weights(model, state, origin, may_renew_head=False)

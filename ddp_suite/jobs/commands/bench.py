@@ -31,7 +31,8 @@ def bench(typed: list[str], process: Process) -> int:
     if kind not in _MEASURES:
         raise UserError(f"Say which benchmark, as in `ddp-suite bench loader`. {suggest(kind, _MEASURES)}")
     job = diagnostic_job(f"bench {kind}", rest, asdict(BenchSettings()), _FILES)
-    destination, folder = settings(Destination, "mlflow", job.config["mlflow"]), BenchFolder(job.folder.path)
+    destination = settings(Destination, "mlflow", job.config["mlflow"])
+    folder = BenchFolder(job.folder.path)
     status = run_job(job, BenchRunner, process)[1].exit_status
     if process.placement.is_leader and not status:
         process.sender.follow(folder.path, destination)  # Only now, so that it takes no core from the timing.
@@ -54,7 +55,8 @@ class BenchRunner(DiagnosticRunner):
         return super().build(ranks, source)
 
     def run(self, runtime: Runtime, stop: StopRequest, job_log: JobLog) -> Outcome:
-        job, folder = self.job, BenchFolder(self.job.folder.path)
+        job = self.job
+        folder = BenchFolder(self.job.folder.path)
         self.begin(runtime, stop)
         findings = _MEASURES[str(job.name)](self.components, runtime, self._settings)
         if runtime.world.is_leader:

@@ -94,8 +94,10 @@ def _stored_dataset(trained: Trained) -> Config:
 
 class EvaluateRunner(Runner):
     def __init__(self, job: Job, process: Process, inherits_subset: bool) -> None:
-        self._job, self._inherits_subset = job, inherits_subset
-        self.backend, self.data = instantiate_backend(job.config["backend"]), data_builder(job)
+        self._job = job
+        self._inherits_subset = inherits_subset
+        self.backend = instantiate_backend(job.config["backend"])
+        self.data = data_builder(job)
         self._settings = EvaluateSettings.of(job.config)
 
     def build(self, ranks: int, source: Source | None) -> None:
@@ -111,8 +113,10 @@ class EvaluateRunner(Runner):
 
     def run(self, runtime: Runtime, stop: StopRequest, job_log: JobLog) -> Outcome:
         stop.end_on_signal()  # There is nothing to save.
-        loader, folder = self._data.loader(self._split, runtime.device, runtime.cores), self._job.folder.path
-        model, task = runtime.place(self._model), self._task.to(runtime.device)
+        loader = self._data.loader(self._split, runtime.device, runtime.cores)
+        folder = self._job.folder.path
+        model = runtime.place(self._model)
+        task = self._task.to(runtime.device)
         with closing(EvalLoader(loader, self._settings.batch_size, runtime.world)) as passes:
             found = score(model, task, passes, runtime)
         if runtime.world.is_leader:

@@ -23,7 +23,8 @@ def export(typed: list[str]) -> int:
     outputs = Outputs("export", [output])
     wanted.check_outputs(outputs)
     checkpoint = trained.checkpoint or checkpoint_of(config)
-    model, found = trained_model(config, checkpoint, CpuGloo(channels_last=False)), checkpoint.get("task", {})
+    model = trained_model(config, checkpoint, CpuGloo(channels_last=False))
+    found = checkpoint.get("task", {})
     thresholds = found["thresholds"].tolist() if "thresholds" in found else None
     bundle = ModelBundle(
         model, Preprocessing(**checkpoint["preprocessing"]), checkpoint["classes"], thresholds

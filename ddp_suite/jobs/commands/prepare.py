@@ -64,7 +64,8 @@ def _title(split: str) -> str:
 
 def _samples(components: Components, split: str) -> list[tuple[Tensor, str]]:
     """From as many classes as fit. They are not mixed, so that each has one label."""
-    data, is_train = components.data, split == "train"
+    data = components.data
+    is_train = split == "train"
     samples = stratified(data.splits[split].labels, COLUMNS * (3 if is_train else 1), components.seed)
     augment = copy.copy(components.augment)
     augment.mixup = augment.cutmix = 0

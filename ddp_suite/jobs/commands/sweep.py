@@ -58,7 +58,9 @@ class SweepStopped(BaseException):
 
 class Sweep:
     def __init__(self, path: Path, first: DictConfig, arguments: Arguments, process: Process) -> None:
-        sweeper, launcher, placement = first.hydra.sweeper, first.hydra.launcher, process.placement
+        sweeper = first.hydra.sweeper
+        launcher = first.hydra.launcher
+        placement = process.placement
         self._is_search = not sweeper._target_.endswith("BasicSweeper")
         self._process = process if launcher._target_.endswith("BasicLauncher") else None
         """None if Hydra's launcher runs the jobs elsewhere."""
@@ -74,12 +76,16 @@ class Sweep:
         sections = resolved(first, Path.cwd(), only=("mlflow", "sweep"))
         self._settings = settings(SweepSettings, "sweep", sections["sweep"])
         self._destination = settings(Destination, "mlflow", sections["mlflow"])
-        self._folder, self._command, self._launch = SweepFolder(path), arguments.command, secrets.token_hex(4)
+        self._folder = SweepFolder(path)
+        self._command = arguments.command
+        self._launch = secrets.token_hex(4)
         self._draws = self._destination.enabled or bool(OmegaConf.select(first, "callbacks.plots"))
         self._swept_keys = swept_keys(first, arguments.overrides)
         self._most_ranks = max(most_ranks(first, arguments.overrides), placement.world_size)
         self._direction = str(sweeper.get("direction", ""))
-        self._side_by_side, self._stop_signal, self._refusal = launcher.get("n_jobs", 1), 0, ""
+        self._side_by_side = launcher.get("n_jobs", 1)
+        self._stop_signal = 0
+        self._refusal = ""
         self._check_objective(Result())
         if self._side_by_side < 1:
             raise UserError("Say how many jobs share the host's cores and devices: hydra.launcher.n_jobs=2.")
@@ -108,7 +114,8 @@ class Sweep:
 
     def run(self, composed: DictConfig) -> float:
         """Hydra's task function. Returns the objective."""
-        node, here = HydraConfig.get(), self._process
+        node = HydraConfig.get()
+        here = self._process
         has_failed = self._settings.fail_fast and self._folder.has_failed(self._launch)
         try:
             if here and (has_failed or self._stop_signal or self._refusal or here.guard.failure):
@@ -124,7 +131,8 @@ class Sweep:
                 Path(hydra_runtime(node)["output_dir"]).rmdir()
 
     def _run_job(self, composed: DictConfig, process: Process) -> float:
-        node, is_leader = HydraConfig.get(), process.placement.is_leader
+        node = HydraConfig.get()
+        is_leader = process.placement.is_leader
         log_to_console(is_leader)
         given = {override.key_or_group: override.value() for override in job_overrides(node)}
         swept = (f"{key}={as_typed(given[key])}" for key in self._swept_keys if key in given)
@@ -231,10 +239,8 @@ def _data_fingerprint(job: Job, process: Process) -> str:
 
     def read() -> str:
         torch.set_num_threads(1)  # A thread pool would hang in a fork.
-        child, builder = (
-            process.for_own_rank(process.placement),
-            data_builder(replace(job, typed=frozenset())),
-        )
+        child = process.for_own_rank(process.placement)
+        builder = data_builder(replace(job, typed=frozenset()))
         with child.watched(timeout), child.watchdog.during("reading the data"):
             return builder.cut(builder.read()).fingerprint()
 

@@ -77,7 +77,8 @@ def _as_command_line(arguments: Arguments, *more: str) -> Iterator[None]:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra prints errors its own way, and exits.
     kept = {name: value for name, value in arguments.flags.items() if not name.startswith("--config")}
     flags = [f"{name}={value}" if value else name for name, value in kept.items()]
-    typed, sys.argv = sys.argv, [sys.argv[0], *map(text_of, arguments.overrides), *more, *flags]
+    typed = sys.argv
+    sys.argv = [sys.argv[0], *map(text_of, arguments.overrides), *more, *flags]
     try:
         yield
     finally:

@@ -86,7 +86,8 @@ class Trained:
 
     def task_sections(self, with_metrics: bool) -> Config:
         """Our own tasks need no loss to score. Naming one takes it in place of the user's."""
-        named, made_by = self.arguments.value("task"), self.stored["task"].get("made_by")
+        named = self.arguments.value("task")
+        made_by = self.stored["task"].get("made_by")
         if ours := _OUR_TASKS.get(named or str(made_by).lower()) or (named and CLASSIFICATION):
             return {"task": {"_target_": ours}}
         task = self.section("task", list(_OUR_TASKS.values()), without="" if with_metrics else "metrics")

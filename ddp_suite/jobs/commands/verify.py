@@ -44,8 +44,11 @@ class VerifyRunner(DiagnosticRunner):
         return Outcome("failed" if differs else "finished")
 
     def _report(self, verification: Verification, runtime: Runtime) -> None:
-        job, stages, used = self.job, verification.stages, runtime.describe()
-        verdict, file = _verdict(verification), job.folder.path / _REPORT
+        job = self.job
+        stages = verification.stages
+        used = runtime.describe()
+        verdict = _verdict(verification)
+        file = job.folder.path / _REPORT
         record = {
             "format_version": FORMAT_VERSION,
             "passed": not stages.first_difference,

@@ -94,7 +94,9 @@ def quote(text: str) -> str:
 def split_arguments(command: str, typed: list[str]) -> CommandLine:
     """Into flags and overrides, in any order. argparse would take a slip such as `-pretrained` for `-p`."""
     typed = list(map(_without_secrets, typed))
-    overrides, flags, remaining = [], {}, list(typed)
+    overrides = []
+    flags = {}
+    remaining = list(typed)
     while remaining:
         argument = remaining.pop(0)
         name, has_value, value = argument.partition("=")
@@ -133,7 +135,8 @@ def _without_secrets(argument: str) -> str:
         is_choice = isinstance(override.value(), ChoiceSweep)
         value: object = list(override.sweep_iterator()) if is_choice else override.value()
     except HydraException:
-        is_choice, value = False, text
+        is_choice = False
+        value = text
     if type(value) in (int, float):  # As a password, 007 is not 7.
         value = text
     if (hidden := as_interpolations(value, name)) == value:
@@ -152,12 +155,14 @@ def _as_text(value: object) -> str:
 
 def _tidy(argument: str, is_sweep: bool) -> Override:
     key, _, value = argument.partition("=")
-    name, is_path = key.lstrip("+"), has_trait(key.lstrip("+"), Trait.PATH)
+    name = key.lstrip("+")
+    is_path = has_trait(key.lstrip("+"), Trait.PATH)
     if name == "mlflow.tracking_uri" and hide_credentials(value) != value:
         os.environ[URI_VARIABLE] = value.strip("'\"")  # Hydra would write it to multirun.yaml.
         return parse(f"{key}=null")
     if name.startswith("mlflow.tags."):
-        key, argument = f"++{name}", f"++{name}={value}"
+        key = f"++{name}"
+        argument = f"++{name}={value}"
     is_list = is_sweep and not name.startswith("hydra") and not os.path.exists(value)  # noqa: PTH110
     is_choice = is_list and re.fullmatch(r"choice\(.*\)", value)
     is_tables = name == "dataset.labels" and re.fullmatch(r"\[.*\]", value)

@@ -19,7 +19,9 @@ _DEFAULT_CALLBACKS = ("checkpoints", "console", "plots", "mlflow")
 
 def use_config(config: Config, callbacks: Sequence[str] = ()) -> None:
     """`callbacks` names options to add. Entries of `defaults` are written as in a primary config."""
-    body, entries, picks = dict(config), list[Any](), dict[str, Any]()
+    body = dict(config)
+    entries = list[Any]()
+    picks = dict[str, Any]()
     for entry in body.pop("defaults", []):
         if isinstance(entry, str):
             entries += [] if entry.lstrip("/") in ("config", "_self_") else [f"/{entry.lstrip('/')}"]
@@ -32,7 +34,8 @@ def use_config(config: Config, callbacks: Sequence[str] = ()) -> None:
             entries.append({" ".join([*keywords, f"/{group}"]): option})
     for group in GROUPS:
         if group not in picks and isinstance(body.get(group), dict) and "_target_" in body[group]:
-            picks[group], body[group] = GIVEN, _store_option(group, body[group])
+            picks[group] = GIVEN
+            body[group] = _store_option(group, body[group])
     entries += [f"/callbacks/{name}" for name in callbacks]
     defaults = [*entries, "_self_", *({f"override /{group}": option} for group, option in picks.items())]
     ConfigStore.instance().store("config", {"defaults": defaults} | body, "given", package="_global_")

@@ -149,7 +149,8 @@ def _picks_and_keys(node: Any, name: str | None) -> tuple[dict[str, str], dict[s
             base_picks, base_keys = _picks_and_keys(
                 node, entry.removeprefix("/experiment/").removesuffix(".yaml")
             )
-            picks, keys = picks | base_picks, {group: base_keys[group] + keys[group] for group in GROUPS}
+            picks = picks | base_picks
+            keys = {group: base_keys[group] + keys[group] for group in GROUPS}
         else:
             picks |= {key.rpartition("/")[2]: option for key, option in entry.items()}
     return {group: picks[group] for group in GROUPS if group in picks}, keys
@@ -158,7 +159,8 @@ def _picks_and_keys(node: Any, name: str | None) -> tuple[dict[str, str], dict[s
 def _check_free_keys(composed: DictConfig, free: list[str], typed: Collection[str]) -> list[str]:
     """A key that nothing refers to may be a slip. Refuses a near miss of a real key, and returns warnings."""
     raw: Any = OmegaConf.to_container(composed) if free else {}
-    real, warnings = flatten({key: raw[key] for key in SECTIONS if key in raw}), []
+    real = flatten({key: raw[key] for key in SECTIONS if key in raw})
+    warnings = []
     for key in free:
         if _is_referred_to(key, raw):
             continue
@@ -209,7 +211,8 @@ def _doubts_about_files(node: Any, choices: Config) -> list[str]:
     for group, name in (choices | {"callbacks": node.runtime.choices.get("callbacks")}).items():
         for file in find_configs(node, f"{group}/{name}.yml"):
             doubts.append(f"{file} is not read, since its name does not end in .yaml.")
-        files, ours = find_configs(node, f"{group}/{name}.yaml"), CONF / group / f"{name}.yaml"
+        files = find_configs(node, f"{group}/{name}.yaml")
+        ours = CONF / group / f"{name}.yaml"
         if files and group == "experiment" and not read_yaml(files[0]):
             doubts.append(f"{files[0]} is empty, so experiment={name} changes nothing. Has it been saved?")
         elif ours in files[1:] and read_yaml(files[0]) != read_yaml(ours):

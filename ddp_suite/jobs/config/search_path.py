@@ -24,7 +24,8 @@ from ddp_suite.jobs.config.arguments import parse, text_of
 _PACKAGE = Path(__file__).parents[2]
 _HOME = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent  # A wheel, or else a checkout.
 CONF = _HOME / "conf"
-_OPTIONS, _RECIPES = "options", "recipes"
+_OPTIONS = "options"
+_RECIPES = "recipes"
 
 
 def _folders(added: Sequence[Path]) -> list[tuple[str, Path]]:

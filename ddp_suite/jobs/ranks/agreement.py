@@ -34,7 +34,8 @@ def agree_on(job: Job, process: Process) -> Job:
     method, timeout = rendezvous_settings(given)
     process.meet(method, timeout)
     log_to_console(process.placement.is_leader)
-    rendezvous, own = process.rendezvous, (str(job.folder.path), given, elastic.recall(job.key))
+    rendezvous = process.rendezvous
+    own = (str(job.folder.path), given, elastic.recall(job.key))
     with process.watched(timeout) if rendezvous else nullcontext():
         ranks = rendezvous.gather(own) if rendezvous else [own]
         together(process, partial(_refuse_differences, ranks))

@@ -19,7 +19,8 @@ def list_once_per_host(data: DataBuilder, process: Process) -> None:
     rendezvous = process.rendezvous
     assert rendezvous
     hosts = rendezvous.all_gather(own := f"{socket.gethostname()} {data.name}")
-    first, rank = hosts.index(own), process.placement.rank
+    first = hosts.index(own)
+    rank = process.placement.rank
 
     def write() -> str | None:
         if rank != first or hosts.count(own) == 1:

@@ -30,7 +30,8 @@ class OwnRanks:
     """Starts the ranks of one job, as often as it is asked to. The job is checked only once."""
 
     def __init__(self, make_runner: MakeRunner, process: Process) -> None:
-        self._make_runner, self._process = make_runner, process
+        self._make_runner = make_runner
+        self._process = process
         self._count = 0
         self._dry_run: DryRun | None = None
 
@@ -48,7 +49,8 @@ class OwnRanks:
                 return local.mpiexec_ranks(
                     self._count, [sys.executable, "-m", __name__, file.name, *sys.path]
                 )
-        count, share = self._count, self._process.placement.share
+        count = self._count
+        share = self._process.placement.share
         with listen(Placement()) as listener:
             placements = (Placement(OWN, rank, count, rank, count, share) for rank in range(count))
             mains = {placement.rank: self._main(job, placement, listener) for placement in placements}
@@ -75,7 +77,8 @@ class OwnRanks:
 
     def _fork_launched_rank(self, job: Job, rendezvous: Rendezvous) -> Outcome:
         """A launcher ends the job when one of its processes dies, so each only watches a rank."""
-        placement, store = self._process.placement, rendezvous.new_store()
+        placement = self._process.placement
+        store = rendezvous.new_store()
 
         def has_failed_elsewhere() -> bool:
             self._process.watchdog.note("watching its rank")
@@ -113,7 +116,8 @@ def _own_rank(
 
 
 if __name__ == "__main__":
-    sys.path[:], started_by_mpiexec = sys.argv[2:], Process()
+    sys.path[:] = sys.argv[2:]
+    started_by_mpiexec = Process()
     if started_by_mpiexec.placement.world_size == 1:
         log.error("%s did not tell its processes their ranks.", local.find_mpiexec())
         sys.exit(UserError.exit_status)
