@@ -28,8 +28,10 @@ def settings(kind: type[T], where: str, section: Mapping[str, Any], **supplied: 
 
 def check_fields(where: str, built: object) -> None:
     """For an object that a script has built."""
+    if not is_dataclass(built):
+        return
     hints = _type_hints(type(built))
-    for field in fields(built) if is_dataclass(built) else ():
+    for field in fields(built):
         if field.name in hints:
             checked_value(f"{where}.{field.name}", getattr(built, field.name), hints[field.name])
 

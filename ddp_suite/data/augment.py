@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ddp_suite.data.preprocessing import Pictures, Preprocessing, resize
-from ddp_suite.data.randomness import Draws
+from ddp_suite.data.randomness import Draws, generator_seed
 from ddp_suite.data.resampling import FILTERS, resize_boxes
-from ddp_suite.data.uploading import to_device
+from ddp_suite.data.to_device import to_device
 from ddp_suite.errors import UserError
 
 _Area = Annotated[float, Field(gt=0, le=1)]
@@ -168,3 +168,22 @@ def _mirror(stack: Tensor, chosen: NDArray[np.bool_]) -> Tensor:
     mirrored = stack.index_select(0, to_device(np.flatnonzero(chosen), stack.device)).flip(2)
     places = np.where(chosen, len(stack) + chosen.cumsum() - 1, np.arange(len(stack)))
     return torch.cat([stack, mirrored]).index_select(0, to_device(places, stack.device))
+
+
+def mix(images: Tensor, mixup: float, cutmix: float, *position: int) -> tuple[Tensor, float]:
+    """The mixed images, and the share that each keeps of itself. With both on, a coin picks one."""
+    generator = np.random.RandomState(generator_seed(*position))  # Its stream never changes.
+    cuts = cutmix > 0 and (mixup == 0 or generator.uniform() < 0.5)
+    alpha = cutmix if cuts else mixup
+    kept = float(generator.beta(alpha, alpha))
+    partners = images.roll(1, dims=0)
+    if not cuts:
+        return images.mul_(kept).add_(partners.mul_(1 - kept)), kept
+    spans = []
+    for side in images.shape[2:]:
+        centre = generator.randint(side)
+        half = int(side * math.sqrt(1 - kept) / 2)
+        spans.append(slice(max(centre - half, 0), min(centre + half, side)))
+    patch = partners[:, :, spans[0], spans[1]]
+    images[:, :, spans[0], spans[1]] = patch
+    return images, 1 - patch.numel() / images.numel()

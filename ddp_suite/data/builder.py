@@ -14,7 +14,6 @@ from ddp_suite.data.bands import ValueRange
 from ddp_suite.data.cache import Cache, default_cache_dir
 from ddp_suite.data.images import Images, StoredImages
 from ddp_suite.data.labels import Labels, class_counts, fits
-from ddp_suite.data.measuring import ImageStatistics
 from ddp_suite.data.packed import PackedImages
 from ddp_suite.data.prepared import PreparedData
 from ddp_suite.data.preprocessing import Fitting, Preprocessing
@@ -23,6 +22,7 @@ from ddp_suite.data.readers.samples import SampleTable
 from ddp_suite.data.readers.settle import settle
 from ddp_suite.data.source import Source
 from ddp_suite.data.splits import cut
+from ddp_suite.data.statistics import ImageStatistics
 from ddp_suite.data.survey import survey
 from ddp_suite.data.torch_images import Label, TorchImages
 from ddp_suite.errors import UserError, some

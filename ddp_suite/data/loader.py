@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddp_suite.data.augment import Augment
+from ddp_suite.data.augment import Augment, mix
 from ddp_suite.data.images import ArrayImages, Images
-from ddp_suite.data.mixing import mix
 from ddp_suite.data.order import MicroBatch
 from ddp_suite.data.preprocessing import Pictures, Preprocessing
 from ddp_suite.data.randomness import Draws, Indices, Purpose
-from ddp_suite.data.uploading import CopyStream, to_device
+from ddp_suite.data.to_device import CopyStream, to_device
 from ddp_suite.data.workers import map_in_workers
 
 _MOST_WORKERS = 12

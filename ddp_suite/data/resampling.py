@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ddp_suite.data.uploading import to_device
+from ddp_suite.data.to_device import to_device
 
 
 def _triangle(distance: Tensor) -> Tensor:

@@ -15,10 +15,10 @@ from torch.utils.data import ConcatDataset, Subset
 from tqdm import tqdm
 
 from ddp_suite.data.labels import as_labels, fits
-from ddp_suite.data.measuring import measure_pictures, spread_samples
 from ddp_suite.data.preprocessing import Preprocessing
 from ddp_suite.data.randomness import Draws, Indices
 from ddp_suite.data.source import Source
+from ddp_suite.data.statistics import measure_pictures, spread_samples
 from ddp_suite.data.torch_images import Label, TorchImages, as_picture
 from ddp_suite.data.workers import map_in_workers
 from ddp_suite.errors import UserError, some

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ddp_suite.errors import JobError
-from ddp_suite.launch.memory import memory_file
+from ddp_suite.launch.memfd import memory_file
 from ddp_suite.launch.signals import die_with_parent, handle_stop_signals
 
 Item = TypeVar("Item")
@@ -61,7 +61,7 @@ def map_in_workers(
 
 def _start_workers(
     dataset: "_Calls", calls: Iterator[Any], count: int, pin_memory: bool, seconds: float, stack: ExitStack
-) -> Iterator["_Parcel"] | None:
+) -> Iterator["_SharedBatch"] | None:
     """None, with no call taken, if one did not come to life in time.
 
     Before Python 3.12 a fork hangs at birth if a native thread was just entering the interpreter, as gloo's
@@ -104,7 +104,7 @@ def _start_workers(
 
 
 @dataclass(frozen=True)
-class _Parcel:
+class _SharedBatch:
     """An answer whose tensors lie, one after another, in a file that the worker shares with its parent."""
 
     pickled: bytes
@@ -112,7 +112,7 @@ class _Parcel:
     opened: Any = None
 
     @classmethod
-    def of(cls, answer: object, file: int) -> "_Parcel":
+    def of(cls, answer: object, file: int) -> "_SharedBatch":
         class Pickler(pickle.Pickler):
             def persistent_id(self, value: object) -> object:
                 if not isinstance(value, Tensor):
@@ -138,7 +138,7 @@ class _Parcel:
             stream.seek(0)
             return Unpickler(io.BytesIO(self.pickled)).load()
 
-    def pin_memory(self) -> "_Parcel":
+    def pin_memory(self) -> "_SharedBatch":
         """DataLoader calls this in a thread of its own, so that the copy costs the step no time."""
         return replace(self, opened=self.open(pins=True))
 
@@ -147,13 +147,13 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
 
 
-class _Calls(Dataset[_Parcel]):
+class _Calls(Dataset[_SharedBatch]):
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self._function = function
 
-    def __getitem__(self, call: Any) -> _Parcel:
+    def __getitem__(self, call: Any) -> _SharedBatch:
         item, file = call
         try:
-            return _Parcel.of(self._function(item), file)
+            return _SharedBatch.of(self._function(item), file)
         except JobError as error:  # Returned, since torch would wrap it in a traceback.
-            return _Parcel.of(error, file)
+            return _SharedBatch.of(error, file)

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ddp_suite.errors import JobError, LostContact
-from ddp_suite.launch.memory import memory_file
+from ddp_suite.launch.memfd import memory_file
 from ddp_suite.launch.world import World
 
 _SPIN_SECONDS = 0.002  # Waking from sleep takes longer than summing a small model's gradient.

@@ -70,10 +70,10 @@ class Watchdog:
     ) -> Iterator[None]:
         """`on_hang` is called once, in another thread, with a message and whether rank 0 is out of reach."""
         done = threading.Event()
-        board = _Board(rendezvous)
+        board = _StatusExchange(rendezvous)
         pause = min(timeout / 20, 2)
         threads = [threading.Thread(target=board.exchange, args=(done, pause), daemon=True)]
-        threads[0].start()  # Before `_Effort` lists the threads that do not count.
+        threads[0].start()  # Before `_Activity` lists the threads that do not count.
 
         def watch() -> None:
             if self._wait_for_hang(timeout, pause, board, done):
@@ -89,8 +89,10 @@ class Watchdog:
             for thread in threads:  # One that is inside torch when Python exits aborts the process.
                 thread.join(timeout=5)
 
-    def _wait_for_hang(self, timeout: float, pause: float, board: "_Board", done: threading.Event) -> bool:
-        effort = _Effort(_BUSY_SHARE * timeout)
+    def _wait_for_hang(
+        self, timeout: float, pause: float, board: "_StatusExchange", done: threading.Event
+    ) -> bool:
+        effort = _Activity(_BUSY_SHARE * timeout)
         idle = 0.0
         notes = 0
         shared = 0
@@ -125,7 +127,7 @@ class Watchdog:
         return False
 
 
-class _Board:
+class _StatusExchange:
     """What the ranks tell one another through the store, in a thread, which may block on a dead link."""
 
     def __init__(self, rendezvous: "Rendezvous | None") -> None:
@@ -172,7 +174,7 @@ class _Board:
         return "".join(f"\n  rank {some(ranks, 8)}: {place}" for place, ranks in places.items())
 
 
-class _Effort:
+class _Activity:
     """Processor time and bytes moved by the main thread, and by the threads and processes that it starts."""
 
     def __init__(self, busy_seconds: float) -> None:

@@ -41,8 +41,8 @@ def announce_sweep(sweep: SweepFolder, runs: list[RunFolder], status: str, draws
         sweep.report_file.unlink(missing_ok=True)  # It is of an earlier command's jobs.
     if runs:
         # These need SciPy and torch, which a sweep's start does not.
-        from ddp_suite.reports.answer import answer, format_comparison
         from ddp_suite.reports.comparison import Comparison
+        from ddp_suite.reports.conclusion import answer, format_comparison
         from ddp_suite.reports.tables import write_summary
 
         comparison = Comparison(runs)

@@ -64,6 +64,9 @@ def _draw_confusion(path: Path, split: str, classes: list[str], matrix: Labels) 
             names = [shorten(name, 20) for name in classes]
             axes.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor")
             axes.set_yticks(range(len(names)), names)
-        for row, column in np.argwhere(matrix) if len(classes) <= 20 else ():
-            colour = "white" if shares[row, column] > 0.5 else "black"
-            axes.text(column, row, str(matrix[row, column]), ha="center", va="center", color=colour, size=8)
+        if len(classes) <= 20:
+            for row, column in np.argwhere(matrix):
+                colour = "white" if shares[row, column] > 0.5 else "black"
+                axes.text(
+                    column, row, str(matrix[row, column]), ha="center", va="center", color=colour, size=8
+                )

@@ -10,10 +10,10 @@ import jinja2
 import numpy as np
 
 from ddp_suite.data.labels import as_text
-from ddp_suite.reports.answer import answer, notes
 from ddp_suite.reports.charts import MOST_ROWS, draw_charts
 from ddp_suite.reports.classes import per_class, write_class_report
 from ddp_suite.reports.comparison import Comparison
+from ddp_suite.reports.conclusion import answer, notes
 from ddp_suite.reports.predictions import Predictions
 from ddp_suite.reports.rows import Row, RunSummary
 from ddp_suite.reports.tables import figure_columns

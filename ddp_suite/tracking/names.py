@@ -51,11 +51,13 @@ def curve_points(record: Record, steps_per_epoch: int | None) -> Iterator[Metric
     """Epoch metrics are plotted by epoch, and the rest by step. The UI pairs two metrics by that number."""
     kind = record["kind"]
     metrics = record["metrics"]
+    if kind == "final":
+        return
     if kind == "epoch":
         metrics = metrics | {"epoch": record["epoch"]}
     elif kind == "step" and steps_per_epoch:
         metrics = metrics | {"epoch": record["step"] / steps_per_epoch}
-    for name, value in metrics.items() if kind != "final" else ():
+    for name, value in metrics.items():
         key = {"step": f"step_{name}", "system": f"system/{name}"}.get(kind, name)
         if kind == "epoch" and name.startswith("test_"):
             key = f"epoch_{name}"

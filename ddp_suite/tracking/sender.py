@@ -22,7 +22,7 @@ from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.logs import printable
 from ddp_suite.runs.records import Record, Result
 from ddp_suite.runs.sweep import SweepFolder
-from ddp_suite.tracking import copies, models, names
+from ddp_suite.tracking import lineage, models, names
 from ddp_suite.tracking.gpus import gpu_metrics
 from ddp_suite.tracking.points import Points
 from ddp_suite.tracking.store import Store, as_key
@@ -114,14 +114,14 @@ class RunSender:
         self._reads_gpus = is_on_its_host and store.destination.system_metrics
         result = folder.read_result()
         name = result["name"] or ""
-        is_own = partial(copies.continues, folder, result)
+        is_own = partial(lineage.continues, folder, result)
         parent = store.sweep_run(sweep) if (sweep := SweepFolder.around(folder)) else None
         name = names.child_name(name, folder.path) if result.get("sweep_id") else name
         run = store.find_or_create_run(folder.path, result["id"], name, result.get("started"), is_own, parent)
         self._run_id = run.info.run_id
         self._params = dict(run.data.params)
-        self._is_a_copy = copies.original(run, folder, result) is not None
-        self._sent_lineage = run.data.tags.get(copies.LINEAGE_TAG, "")
+        self._is_a_copy = lineage.original(run, folder, result) is not None
+        self._sent_lineage = run.data.tags.get(lineage.LINEAGE_TAG, "")
         self._followed: int | None = None
         self._offset = 0
         self._points = Points(store, run)
@@ -174,7 +174,7 @@ class RunSender:
         tags |= {key: result.get(key) for key in ("world_size", "parameters", "data_fingerprint")}
         tags |= {
             "folder": None if self._is_a_copy else self._folder.path,
-            copies.LINEAGE_TAG: max(copies.lineage(result), self._sent_lineage, key=len) or None,
+            lineage.LINEAGE_TAG: max(lineage.lineage(result), self._sent_lineage, key=len) or None,
             "restarts": result["restarts"] or None,
             "command": environment.get("command"),
             "git_dirty": git.get("dirty"),

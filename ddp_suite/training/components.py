@@ -21,7 +21,7 @@ from ddp_suite.data.loader import Batch, Loader
 from ddp_suite.data.order import MicroBatch, Order
 from ddp_suite.data.prepared import PreparedData
 from ddp_suite.data.randomness import Indices, Purpose, generator_seed
-from ddp_suite.data.uploading import to_device
+from ddp_suite.data.to_device import to_device
 from ddp_suite.errors import UserError, some
 from ddp_suite.launch.world import World
 from ddp_suite.models.export import example_input

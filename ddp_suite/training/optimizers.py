@@ -3,7 +3,7 @@
 import copy
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
@@ -14,8 +14,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ddp_suite.errors import UserError, some, suggest
-from ddp_suite.training.layers import layers_above
+from ddp_suite.errors import UserError, import_extra, some, suggest
 
 Group = dict[str, Any]
 Named = dict[str, nn.Parameter]
@@ -66,9 +65,11 @@ class OptimizerFactory:
         for group in self._groups({name: p for name, p in others.items() if p not in held}, rules):
             if group["params"]:
                 optimizer.add_param_group(group)
-        for key in {key for rule in self.groups for key in rule} - {*_RULE_KEYS, *optimizer.defaults}:
-            known = [*_RULE_KEYS, *optimizer.defaults]
-            raise UserError(f"There is no setting {key} in optimizer.groups. {suggest(key, known)}")
+        known = [*_RULE_KEYS, *optimizer.defaults]
+        if unknown := [key for rule in self.groups for key in rule if key not in known]:
+            raise UserError(
+                f"There is no setting {unknown[0]} in optimizer.groups. {suggest(unknown[0], known)}"
+            )
         for group in optimizer.param_groups:
             group["lr"] *= group.pop("_lr_scale", 1)
             if self.lr_reference_batch:
@@ -195,3 +196,34 @@ def load_optimizer_state(
             # Fused kernels walk raw memory, so state must be laid out as its parameter is.
             if isinstance(value, Tensor) and value.dim() and value.shape == parameter.shape:
                 own[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def layers_above(model: nn.Module) -> dict[str, int]:
+    """By parameter, how many layers lie between its own and the output. A block counts as one layer."""
+    if hasattr(model, "group_matcher"):  # timm's models know their own.
+        matcher = model.group_matcher(coarse=False)  # type: ignore[operator]
+        layers: dict[str, int] = import_extra("timm.models", "timm").group_parameters(
+            model, matcher, reverse=True
+        )
+    else:
+        layers = dict.fromkeys(dict(model.named_parameters(recurse=False)), 0)
+        number = -1
+        for prefix, block in _blocks(model, ""):
+            own = dict(block.named_parameters(prefix))
+            number += any(parameter.dim() > 1 for parameter in own.values())  # A norm joins the layer before.
+            layers |= dict.fromkeys(own, max(number, 0))
+    last = max(layers.values(), default=0)
+    return {name: last - layer for name, layer in layers.items()}
+
+
+def _blocks(model: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """Its parts in the order of their definition, with containers opened."""
+    for name, part in model.named_children():
+        is_container = isinstance(part, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+        holds_one = any(
+            isinstance(inner, nn.Sequential | nn.ModuleList) and len(inner) > 2 for inner in part.children()
+        )
+        if is_container or (holds_one and not prefix):
+            yield from _blocks(part, f"{prefix}{name}.")
+        else:
+            yield prefix + name, part

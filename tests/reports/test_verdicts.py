@@ -9,9 +9,9 @@ import pytest
 from harness import PLAIN_NET, QUIET, TESTS, TINY, Run, needs_mpi
 from scipy import stats
 
-from ddp_suite.reports.answer import answer, format_comparison
 from ddp_suite.reports.charts import line_widths
 from ddp_suite.reports.comparison import Comparison
+from ddp_suite.reports.conclusion import answer, format_comparison
 from ddp_suite.reports.predictions import Predictions
 from ddp_suite.runs.files import read_csv, write_csv
 from ddp_suite.runs.folder import RunFolder

@@ -42,8 +42,9 @@ def read_cells(text: str, columns: Columns, is_image: Callable[[str], object]) -
         is_sure = separator != " " or is_followed_by_a_file(separator, position, column)  # Or it is a title.
         if is_sure and columns.find("label", starts[separator][position][1]) is not None:
             return below(separator, position)
-    for separator, start in starts.items() if not (columns.file or columns.label) else ():
-        width = len(start[0][1]) if start and is_image(start[0][1][0]) else 0
+    may_lack_a_header = not (columns.file or columns.label)
+    for separator, start in starts.items():
+        width = len(start[0][1]) if may_lack_a_header and start and is_image(start[0][1][0]) else 0
         if width in (1, 2) and all(len(cells) == width for _, cells in _lines(text, separator)):
             is_split = all(split_named(cells[-1]) for _, cells in _lines(text, separator))
             return ["file", "split" if is_split else "label"][:width], _lines(text, separator)

@@ -22,7 +22,7 @@ from ddp_suite.launch.placement import Placement
 from ddp_suite.runs.files import write_csv
 from ddp_suite.runs.logs import log
 from ddp_suite.runs.outputs import Outputs
-from ddp_suite.training.labelling import files_to_label, label_files
+from ddp_suite.training.inference import files_to_label, label_files
 
 
 @dataclass(frozen=True, kw_only=True)

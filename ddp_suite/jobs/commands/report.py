@@ -4,8 +4,8 @@ from pathlib import Path
 
 from ddp_suite.checking import checked_value
 from ddp_suite.jobs.config.arguments import folders_and_settings
-from ddp_suite.reports.answer import format_comparison
 from ddp_suite.reports.comparison import Comparison
+from ddp_suite.reports.conclusion import format_comparison
 from ddp_suite.reports.page import write_report
 from ddp_suite.runs import outputs
 from ddp_suite.runs.folder import find_runs

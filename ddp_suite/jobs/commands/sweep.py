@@ -25,9 +25,9 @@ from ddp_suite.jobs.config.hydra_callback import JobFailed
 from ddp_suite.jobs.config.resolving import resolved
 from ddp_suite.jobs.config.search_path import hydra_runtime, job_overrides, shipped
 from ddp_suite.jobs.process import Process
+from ddp_suite.launch.host_share import share_of_host
 from ddp_suite.launch.local import in_child
 from ddp_suite.launch.requeueing import hearing_signals, requeue_if_preempted
-from ddp_suite.launch.sharing import share_of_host
 from ddp_suite.launch.watchdog import Sign
 from ddp_suite.reports.announce import announce_sweep
 from ddp_suite.runs.config import as_typed

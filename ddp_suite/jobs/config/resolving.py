@@ -77,8 +77,9 @@ def _apply_what_was_typed(config: DictConfig, overrides: Sequence[Override], is_
 
 
 def _warn(warnings: list[str]) -> None:
-    for warning in warnings if is_leader() else ():
-        log.warning("%s", warning)
+    if is_leader():
+        for warning in warnings:
+            log.warning("%s", warning)
 
 
 def job_config(composed: DictConfig, node: Any) -> Config:

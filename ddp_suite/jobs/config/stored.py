@@ -37,8 +37,9 @@ def merged(stored: Config, overrides: Sequence[Override], added_callbacks: Seque
         shared = shipped("config").get(group, {}) | escaped(lasting_keys(group, stored[group]))
         config[group] = OmegaConf.merge(shared, options.get(group, {}))
         config.choices[group] = pick.value()
-    for name, section in options.get("callbacks", {}).items() if callbacks else ():
-        config.callbacks[name] = OmegaConf.merge(section, config.callbacks.get(name) or {})
+    if callbacks:
+        for name, section in options.get("callbacks", {}).items():
+            config.callbacks[name] = OmegaConf.merge(section, config.callbacks.get(name) or {})
     for override in changes:
         _apply(override, config)
     return config

@@ -26,7 +26,7 @@ def spread_samples(size: int, count: int) -> Indices:
 
 
 @dataclass(frozen=True)
-class _Look:
+class _ImageSummary:
     sample: int
     shape: tuple[int, int]
     channels: int
@@ -39,16 +39,16 @@ class ImageStatistics:
 
     def __init__(self, images: Images) -> None:
         self._images = images
-        self._looks = list[_Look]()
+        self._looks = list[_ImageSummary]()
         for sample in spread_samples(len(images), _SAMPLES).tolist():
             if isinstance(images, ArrayImages):
                 _, height, width, channels = images.pixels.shape
-                self._looks.append(_Look(sample, (height, width), channels))
+                self._looks.append(_ImageSummary(sample, (height, width), channels))
             elif isinstance(images, StoredImages):
                 # A broken one is named when training reaches it.
                 with suppress(BrokenImage), open_image(images.stored(sample), keeps_values=True) as image:
                     levels = _levels(image.values) if isinstance(image, Bands) and image.is_deep else None
-                    self._looks.append(_Look(sample, image.size[::-1], channels_of(image), levels))
+                    self._looks.append(_ImageSummary(sample, image.size[::-1], channels_of(image), levels))
         counts = {look.channels for look in self._looks}
         self.bands = counts.pop() if len(counts) == 1 and not counts & {1, 3} else None
         """How many all the images have, if they are neither grey nor colour."""
