@@ -67,8 +67,9 @@ def unbound_parameters(function: Callable[..., Any], positional: int, named: Col
 
 
 def annotated_with(function: Callable[..., Any], kind: type) -> list[str]:
-    """The parameters whose annotation is that class, alone or in a union."""
-    hints = _type_hints(function).items()
+    """The parameters whose annotation is that class, alone or in a union, here or in a base class."""
+    owners = function.__mro__ if inspect.isclass(function) else [function]
+    hints = [entry for owner in owners for entry in _type_hints(owner).items()]
     return [name for name, hint in hints if name != "return" and kind in (hint, *typing.get_args(hint))]
 
 

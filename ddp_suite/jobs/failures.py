@@ -1,6 +1,5 @@
 """Ending a job when a rank fails, so that the first failure is the one shown and recorded."""
 
-import json
 import re
 import signal
 import sys
@@ -8,7 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ddp_suite.errors import JobError, LostContact
@@ -101,9 +100,9 @@ class FailureGuard:
             return self._report(own)
         patience = _PATIENCE_SECONDS if isinstance(_known_cause(error, self._rank), LostContact) else 0
         with self._giving_up_after(patience + _REPORT_SECONDS, own):  # The store may be frozen.
-            first = Outcome(*json.loads(rendezvous.first_failure(json.dumps(astuple(own)), patience)))
+            first = Outcome.from_json(rendezvous.first_failure(own.to_json(), patience))
             is_heard = rendezvous.placement.is_leader or rendezvous.wait_until_reported(_REPORT_SECONDS - 1)
-        if first == own and not is_heard:
+        if first.to_json() == own.to_json() and not is_heard:
             self._give_up(own)
         return self._report(first)
 
@@ -156,7 +155,7 @@ class FailureGuard:
 
     def _hear_of_failure(self, first: str) -> None:
         """In rank 0's watching thread. The main one gets an error when that rank exits, or is stuck."""
-        failure = self._report(Outcome(*json.loads(first)))
+        failure = self._report(Outcome.from_json(first))
         if self._exit and not self._is_unwinding.wait(_UNBLOCKING_SECONDS):
             self._exit(failure)
 

@@ -2,9 +2,10 @@
 
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ddp_suite.jobs.failures import FailureGuard
@@ -26,6 +27,8 @@ class Process:
         self.rendezvous: Rendezvous | None = None
         self.guard = FailureGuard(None, self.exit if is_ours else None)
         self.watchdog = Watchdog()
+        self.outcome_file: Path | None = None
+        """For a parent that has started it through mpiexec, and so learns only an exit status."""
 
     @cached_property
     def placement(self) -> Placement:
@@ -56,7 +59,13 @@ class Process:
         ):
             yield
 
+    def leave(self, outcome: Outcome) -> None:
+        if self.outcome_file:
+            with suppress(OSError):
+                self.outcome_file.write_text(outcome.to_json())
+
     def exit(self, outcome: Outcome) -> None:
+        self.leave(outcome)
         self.sender.finish()
         exit_now(outcome)
 

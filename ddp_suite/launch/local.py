@@ -5,7 +5,6 @@ because the parent never computes or touches a device: it asks `in_child` to do 
 docs/architecture.md says why this is not torch's elastic agent.
 """
 
-import json
 import math
 import mmap
 import multiprocessing
@@ -18,7 +17,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple, replace
+from dataclasses import replace
 from multiprocessing.connection import wait
 from multiprocessing.context import ForkProcess
 from pathlib import Path
@@ -26,6 +25,7 @@ from typing import NoReturn, TypeVar
 
 from ddp_suite.errors import JobError
 from ddp_suite.launch.signals import STOP_SIGNALS, StopRequest, die_with_parent, handle_stop_signals
+from ddp_suite.runs.credentials import scrubbed
 from ddp_suite.runs.outcome import Outcome
 
 T = TypeVar("T")
@@ -59,14 +59,14 @@ class _Child(ForkProcess):
         sys.exit(outcome.exit_status)
 
     def leave(self, outcome: Outcome) -> None:
-        shortened = replace(outcome, error=outcome.error and outcome.error[-_LONGEST_ERROR:])
-        line = json.dumps(astuple(shortened)).encode() + b"\n"
+        error = outcome.error and scrubbed(outcome.error)[-_LONGEST_ERROR:]
+        line = replace(outcome, error=error).to_json().encode() + b"\n"
         self._outcome[: len(line)] = line
 
     def outcome(self) -> Outcome:
         """Once it has exited. The user's code may have ended it before it could leave one."""
         line, is_whole, _ = self._outcome[:].partition(b"\n")
-        return Outcome(*json.loads(line)) if is_whole else Outcome.of_exit_status(self.exitcode or 0)
+        return Outcome.from_json(line) if is_whole else Outcome.of_exit_status(self.exitcode or 0)
 
     def _show_life(self) -> None:
         while True:
@@ -206,7 +206,8 @@ def find_mpiexec() -> str | None:
     return shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
 
-def mpiexec_ranks(count: int, command: Sequence[str]) -> Outcome:
+def mpiexec_ranks(count: int, command: Sequence[str], outcome_file: Path) -> Outcome:
+    """Rank 0 writes that file, if it gets the chance."""
     allow_more_ranks_than_cores = {
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
@@ -226,5 +227,9 @@ def mpiexec_ranks(count: int, command: Sequence[str]) -> Outcome:
         status = process.wait()
     if stop.signal:
         return Outcome("interrupted" if status else "finished", signal=stop.signal)
+    with suppress(OSError, ValueError):
+        outcome = Outcome.from_json(outcome_file.read_bytes())
+        if outcome.is_finished == (status == 0):
+            return outcome
     outcome = Outcome.of_exit_status(status)
     return outcome if outcome.signal in (0, *STOP_SIGNALS, signal.SIGALRM) else Outcome("failed")

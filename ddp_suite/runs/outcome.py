@@ -1,10 +1,12 @@
 """How a job ended. Every rank returns one, and `RunFolder.write_outcome` alone writes it down."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Literal
 
 from ddp_suite.errors import JobError, UserError
+from ddp_suite.runs.credentials import scrubbed
 from ddp_suite.runs.records import Result
 
 _SIGNALLED = 128  # As in a shell, plus the signal's number.
@@ -40,6 +42,15 @@ class Outcome:
         if unshown:
             worst = replace(worst, error=unshown[0].error, is_shown=False)
         return worst.with_signal(max(outcome.signal for outcome in outcomes))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Outcome":
+        return cls(*json.loads(text))
+
+    def to_json(self) -> str:
+        """For another process, which may not know the secrets that the error could quote."""
+        error = self.error and scrubbed(self.error)
+        return json.dumps(astuple(replace(self, error=error)))
 
     def with_signal(self, signal: int) -> "Outcome":
         """Unless it has one."""

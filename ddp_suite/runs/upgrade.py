@@ -1,6 +1,7 @@
 """What earlier releases stored, as today's format. It is upgraded as it is read, and here alone.
 
 Format 1 has two layouts. The first has no task, and the second added keys without raising the number.
+Each step takes one format to the next, so a new format adds a step and changes none.
 """
 
 import os
@@ -30,22 +31,26 @@ def check_format(path: Path, version: object) -> None:
         )
 
 
-def _is_current(path: Path, stored: Stored) -> bool:
+def _format_of(path: Path, stored: Stored) -> int:
     check_format(path, stored.get("format_version"))
-    return bool(stored["format_version"] == FORMAT_VERSION)
+    return int(stored["format_version"])
 
 
 def config(path: Path, stored: Config, classes: Callable[[], list[str]]) -> Config:
     """`classes` gives the run's."""
-    if _is_current(path, {"format_version": 1} | stored):
-        return stored
+    if _format_of(path, {"format_version": 1} | stored) < 2:
+        stored = _config_of_format_2(stored, classes)
+    return stored | _CURRENT
+
+
+def _config_of_format_2(stored: Config, classes: Callable[[], list[str]]) -> Config:
     if "task" not in stored:
         stored = _config_of_second_layout(stored, classes)
     stored = _without_idle_folder_keys(stored)
     if stored.get("from_code"):
         stored = _without_digests_of_reprs(stored)
     # Its secrets still serve this process, unless the user has given new ones.
-    return concealed(stored, keep=os.environ.setdefault) | _CURRENT
+    return concealed(stored, keep=os.environ.setdefault)
 
 
 def _config_of_second_layout(stored: Config, classes: Callable[[], list[str]]) -> Config:
@@ -105,12 +110,11 @@ def _without_digests_of_reprs(stored: Config) -> Config:
 
 
 def result(path: Path, stored: Stored) -> Stored:
-    if _is_current(path, stored):
-        return stored
-    added = {"restarts": 0, "lineage": []}
-    if "checkpoint_step" not in stored:
-        stored = stored | {"checkpoint_step": _checkpoint_step(stored)}
-    return added | stored | _CURRENT
+    if _format_of(path, stored) < 2:
+        stored = {"restarts": 0, "lineage": []} | stored
+        if "checkpoint_step" not in stored:
+            stored["checkpoint_step"] = _checkpoint_step(stored)
+    return stored | _CURRENT
 
 
 def _checkpoint_step(stored: Stored) -> int | None:
@@ -123,13 +127,15 @@ def _checkpoint_step(stored: Stored) -> int | None:
 
 
 def checkpoint(path: Path, stored: Stored) -> Stored:
-    if _is_current(path, stored):
+    version = _format_of(path, stored)
+    if version == FORMAT_VERSION:
         return stored
-    settings = config(path, stored["config"], lambda: stored["classes"])
-    stored = {"precision": settings["backend"]["precision"]} | stored | {"config": settings} | _CURRENT
-    if "training" in stored and "epoch_tally" in stored["training"]["progress"]:
-        stored["training"] = _training_state(stored["training"])
-    return stored
+    stored = stored | {"config": config(path, stored["config"], lambda: stored["classes"])}
+    if version < 2:
+        stored.setdefault("precision", stored["config"]["backend"]["precision"])
+        if "training" in stored and "epoch_tally" in stored["training"]["progress"]:
+            stored["training"] = _training_state(stored["training"])
+    return stored | _CURRENT
 
 
 def _training_state(state: Stored) -> Stored:

@@ -13,7 +13,6 @@ from ddp_suite.runs.records import Metrics, Record, Result
 from ddp_suite.tracking.store import as_entries, as_metric_key
 
 _SHOWN_OF_A_NAME = 17
-_NAMED_BY_THEIR_ROOT = ("folder", "webdataset", "parquet", "arrays")
 
 
 def child_name(name: str, folder: Path) -> str:
@@ -37,8 +36,9 @@ def params(config: Config) -> dict[str, str]:
 def dataset(config: Config, result: Result) -> DatasetInput:
     name = str(config["choices"]["dataset"])
     root = hide_credentials(config["dataset"].get("root") or "")
+    is_users_own = "columns" in config["dataset"]  # Then the option names only its format.
     described = Dataset(
-        name=(Path(root).name if name in _NAMED_BY_THEIR_ROOT else name)[:250] or name,
+        name=(Path(root).name if is_users_own else name)[:250] or name,
         digest=result["data_fingerprint"],
         source_type="local",
         source=json.dumps({"uri": root}),

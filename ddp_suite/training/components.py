@@ -71,9 +71,17 @@ class Components:
 
     @cached_property
     def metric_names(self) -> set[str]:
-        """All that an epoch's record may have."""
+        """Those under which a run's own figures may stand in MLflow."""
         of_test = {f"test_{name}" for name in self.higher_is_better}
-        return {*self.monitors, *of_test, "lr", "epoch", "images_per_second", "peak_memory_mib"}
+        of_steps = {*self.task.training_metrics, "lr", "grad_norm", "images_per_second", "epoch"}
+        return {
+            *self.monitors,
+            *of_test,
+            *(f"best_{name}" for name in self.monitors),
+            *(f"epoch_{name}" for name in of_test),
+            *(f"step_{name}" for name in of_steps),
+            *("lr", "epoch", "images_per_second", "peak_memory_mib"),
+        }
 
     @property
     def best_picker(self) -> Monitoring | None:

@@ -180,13 +180,15 @@ class Trainer:
         """Record a number at this step, in metrics.jsonl, MLflow and TensorBoard. Rank 0's counts."""
         if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Real)):
             raise UserError(f"trainer.log({name!r}, ...) takes one number, not {str(value)[:80]}.")
+        if not (isinstance(name, str) and name.strip()):
+            raise UserError(f"trainer.log needs a name for the number, not {name!r}.")
         if name in self._components.metric_names:
             raise UserError(f"ddp-suite logs {name} itself. Give trainer.log another name.")
         if self._has_ended:
             raise UserError(
                 f"trainer.log({name!r}, ...) comes too late in on_end. Log with the final record."
             )
-        self._recorder.log(str(name), value, self.epoch)
+        self._recorder.log(name, value, self.epoch)
 
     def save_weights(self, name: str, record: Record | None = None, wait: bool = True) -> None:
         """Write the weights that would be scored now to `checkpoints/<name>.pt`. Only rank 0 writes."""
@@ -218,6 +220,7 @@ class Trainer:
         except BaseException:
             with suppress(JobError):  # The first error is the one to show.
                 self._checkpointer.wait()
+                self._recorder.flush()
             raise
         self._checkpointer.wait()
         self._recorder.flush()

@@ -145,3 +145,11 @@ def test_rank_0_on_a_host_without_the_run_does_not_start_again(by_hand, shell):
     (by_hand.shells[1].folder / "run").symlink_to(run.path)
     first, _ = by_hand.start_all(*EXACT, "resume=auto", "hydra.run.dir=/proc/self/cwd/run")
     assert "does not see the run" in first.wait(2).output
+
+
+@pytest.mark.slow
+@needs_mpi
+def test_a_run_that_diverges_under_our_mpiexec_is_not_restarted(shell):
+    job = [*TINY, "backend=cpu_mpi", "backend.nproc=2", "backend.restarts=2", "optimizer.lr=1e30"]
+    run = shell.train(*job, status=1)
+    assert run.result["status"] == "diverged" and "Restart" not in run.output

@@ -3,7 +3,7 @@
 import kit
 import pytest
 import torch
-from harness import TINY, assert_same_weights, trouble
+from harness import TINY, Run, assert_same_weights, trouble
 
 from ddp_suite import UserError
 from ddp_suite.callbacks import Callback, TensorBoard, WeightAveraging
@@ -83,6 +83,8 @@ def test_logged_numbers_reach_mlflow_and_tensorboard(fit, tmp_path):
     ("name", "value", "cause"),
     [
         ("val_loss", 1, "logs val_loss itself"),
+        ("step_loss", 1, "itself"),
+        ("", 1, "needs a name"),
         ("mine", "high", "one number"),
         ("mine", torch.ones(2), "one number"),
     ],
@@ -91,6 +93,17 @@ def test_what_cannot_be_logged_is_refused(fit, name, value, cause):
     logs = type("Logs", (Callback,), {"on_step": lambda self, trainer: trainer.log(name, value)})
     with pytest.raises(UserError, match=cause):
         fit(callbacks=[logs()])
+
+
+def test_what_was_logged_before_an_error_is_kept(fit, tmp_path):
+    class Fails(Callback):
+        def on_step(self, trainer):
+            if trainer.step == 3:
+                raise KeyError
+
+    with pytest.raises(KeyError):
+        fit(callbacks=[Logs(), Fails()])
+    assert logged(Run(tmp_path / "run"), "counter") == [(1, 1), (2, 2), (3, 3)]
 
 
 def test_a_users_callback_can_pick_the_best(shell):

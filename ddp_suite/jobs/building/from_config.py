@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ddp_suite.backends import Backend
-from ddp_suite.checking import checked_value, settings
+from ddp_suite.checking import annotated_with, checked_value, settings
 from ddp_suite.data import Source
 from ddp_suite.data.builder import DataBuilder, DatasetSettings, LoaderSettings
 from ddp_suite.data.cache import Cache
@@ -127,7 +127,9 @@ def data_builder(job: Job) -> DataBuilder:
 
     def read(cache: Cache) -> object:
         root = Path(revealed(wanted.root, "dataset.root"))
-        return target.instantiate(cache, root=root, multilabel=multilabel)
+        if annotated_with(target.function, Cache):  # Then it settles its samples itself, as ours do.
+            return target.instantiate(cache, root=root, multilabel=multilabel)
+        return target.instantiate(root=root)
 
     loader = settings(LoaderSettings, "loader", job.config["loader"])
     return DataBuilder(read, name, wanted, loader, job.started, multilabel)

@@ -48,7 +48,8 @@ class ModelBuilder:
         """
         function = self.target.function
         arguments = dict(self.target.arguments)
-        if class_count is None and "num_classes" not in annotated_with(function, type(None)):
+        knows_its_head = self.can_skip_download and "num_classes" in annotated_with(function, type(None))
+        if class_count is None and not knows_its_head:
             class_count = arguments.get("num_classes", _IMAGENET_CLASSES)
         if arguments.get("num_classes", class_count) != class_count:
             raise UserError(f"model.num_classes must be {class_count}, or left out: it comes from the data.")

@@ -17,7 +17,7 @@ from ddp_suite.jobs.config.errors import explaining_config_errors
 from ddp_suite.jobs.config.hydra_callback import JobFailed
 from ddp_suite.jobs.config.resolving import finish_merging, job_config, resolved, typed_keys
 from ddp_suite.jobs.config.search_path import hydra_runtime, job_overrides
-from ddp_suite.jobs.config.stored import escaped, is_hydras, merged, usable_again
+from ddp_suite.jobs.config.stored import escaped, hand_to_hydra, is_hydras, merged, usable_again
 from ddp_suite.jobs.process import Process
 from ddp_suite.launch.importing import importing_for_good
 from ddp_suite.reports.announce import announce
@@ -76,8 +76,7 @@ class SingleRun:
         self._changes: list[Override] | None = None
         """What was typed beside `resume=RUN_DIR`."""
         self._refusal: str | None = None
-        self.stored: DictConfig | None = None
-        """The config of that run, with those changes. Only rank 0 may be able to see its folder."""
+        self.config_name = "config"
         self.hydras_overrides = arguments.overrides
         path = arguments.value("resume")
         if path is not None and path != "auto":
@@ -101,10 +100,14 @@ class SingleRun:
         with explaining_config_errors():
             stored = merged(config, changes, self._arguments.added_callbacks)
             finish_merging(stored, changes)
-        self.stored = stored
-        # Hydra only runs it, and must not write its defaults over its copy of the run's config.
-        own = [f"hydra.run.dir={quote(escaped(str(run.path)))}", "hydra.output_subdir=null"]
-        self.hydras_overrides = [*filter(is_hydras, changes), *map(parse, own)]
+        self.config_name = hand_to_hydra(stored)
+        folder = parse(f"hydra.run.dir={quote(escaped(str(run.path)))}")
+        self.hydras_overrides = [*filter(is_hydras, changes), folder]
+
+    @property
+    def has_stored_config(self) -> bool:
+        """Only rank 0 may be able to see the folder of the run that is resumed."""
+        return self.config_name != "config"
 
     def run(self, composed: DictConfig) -> float:
         """Hydra's task function."""
@@ -119,18 +122,25 @@ class SingleRun:
         return 0
 
     def _job(self, composed: DictConfig) -> Job:
-        job = replace(read_job(composed, self._arguments.command), started=self._started)
+        if self.has_stored_config:
+            job = self._stored_job(composed)
+        else:
+            job = read_job(composed, self._arguments.command)
+        job = replace(job, started=self._started)
         if self._changes is None:
             return job
-        if self.stored:
-            with explaining_config_errors():
-                config = resolved(self.stored, Path(hydra_runtime(HydraConfig.get())["cwd"]))
-            job = replace(job, config=config, typed=typed_keys(self.stored, self._changes))
         given: dict[str, object] = {override.key_or_group: text_of(override) for override in self._changes}
         given |= {
             key: value for key, value in flatten(job.config).items() if key in given and _is_each_ranks(key)
         }
         return replace(job, start=Start.RESUME, given=given, refusal=self._refusal)
+
+    def _stored_job(self, stored: DictConfig) -> Job:
+        runtime = hydra_runtime(HydraConfig.get())
+        with explaining_config_errors():
+            config = resolved(stored, Path(runtime["cwd"]))
+        folder = RunFolder(Path(runtime["output_dir"]))
+        return Job(config, folder, self._arguments.command, typed=typed_keys(stored, self._changes or ()))
 
     def end(self, process: Process, crash: BaseException | None = None) -> int:
         if crash:

@@ -29,14 +29,14 @@ def train(typed: list[str], process: Process) -> int:
     arguments = read_arguments("train", typed)
     single = SingleRun(arguments, process, started)
     arguments = replace(arguments, overrides=single.hydras_overrides)
-    under_hydra = hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
+    under_hydra = hydra.main(config_path=str(CONF), config_name=single.config_name, version_base="1.3")
     if arguments.flags.get("--cfg") in ("job", "all"):
-        return _show(arguments, single.stored)
+        return _show(arguments, single)
     if {"--cfg", "--info", "--hydra-help", "--shell-completion"} & set(arguments.flags):
         with _as_command_line(arguments):
             under_hydra(single.run)()  # Hydra prints its answer, and runs nothing.
         return 0
-    first = compose(arguments.overrides)
+    first = compose(arguments.overrides, single.config_name)
     is_sweep = "--multirun" in arguments.flags
     key = "hydra.sweep.dir" if is_sweep else "hydra.run.dir"
     with _output_folder(first, key, process.placement.is_leader) as folder, ExitStack() as held:
@@ -52,15 +52,12 @@ def train(typed: list[str], process: Process) -> int:
         return jobs.end(process)
 
 
-def _show(arguments: Arguments, stored: DictConfig | None) -> int:
+def _show(arguments: Arguments, single: SingleRun) -> int:
     """As Hydra's `--cfg` does, but after the last step of composing."""
-    composed = compose(arguments.overrides)
+    composed = compose(arguments.overrides, single.config_name)
     package = arguments.flags.get("--package", "").replace("_global_", "")
     HydraConfig.instance().set_config(composed)
-    if stored:
-        stored.hydra = composed.hydra
-        composed = stored
-    else:
+    if not single.has_stored_config:
         finish_composing(composed, composed.hydra)
     keys = [str(key) for key in composed if key != "hydra" or arguments.flags["--cfg"] == "all"]
     if (shown := OmegaConf.select(OmegaConf.masked_copy(composed, keys), package)) is None:

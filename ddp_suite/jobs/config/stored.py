@@ -9,9 +9,9 @@ from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from ddp_suite.errors import UserError
-from ddp_suite.jobs.config.arguments import names_in, parse
+from ddp_suite.jobs.config.arguments import names_in, parse, text_of
 from ddp_suite.jobs.config.errors import unknown_key
-from ddp_suite.jobs.config.search_path import compose, shipped
+from ddp_suite.jobs.config.search_path import CONF, compose, read_yaml, shipped
 from ddp_suite.runs.config import GROUPS, Config
 
 
@@ -24,7 +24,7 @@ def merged(stored: Config, overrides: Sequence[Override], added_callbacks: Seque
     for override in overrides:
         key = override.key_or_group
         names = names_in(override) if key in stored and not override.is_delete() else []
-        if key == "callbacks" and names:
+        if key == "callbacks" and (names or override.value() in (None, [])) and not override.is_delete():
             callbacks += names
         elif key in GROUPS and len(names) == 1:
             picks[key] = override
@@ -40,9 +40,20 @@ def merged(stored: Config, overrides: Sequence[Override], added_callbacks: Seque
     if callbacks:
         for name, section in options.get("callbacks", {}).items():
             config.callbacks[name] = OmegaConf.merge(section, config.callbacks.get(name) or {})
+    for key in options.keys() - {*config, *GROUPS, "callbacks", "hydra"}:  # An option may refer to them.
+        config[key] = options[key]
     for override in changes:
         _apply(override, config)
     return config
+
+
+def hand_to_hydra(config: DictConfig) -> str:
+    """As a primary config with nothing to compose, for Hydra's callbacks to see. Returns its name."""
+    finished: Any = OmegaConf.to_container(config)
+    ours: Any = OmegaConf.to_container(read_yaml(CONF / "config.yaml"))
+    primary = finished | {"defaults": ["hydra/no_logging", "_self_"], "hydra": ours["hydra"]}
+    ConfigStore.instance().store("_resumed_", primary)
+    return "_resumed_"
 
 
 def is_hydras(override: Override) -> bool:
@@ -69,7 +80,10 @@ def _apply(override: Override, config: DictConfig) -> None:
     if not exists and (override.is_delete() or not adds):
         raise unknown_key(key, config)
     if override.is_delete():
-        del parent[int(name) if is_item else name]
+        place = int(name) if is_item else name
+        if override.value() is not None and override.value() != parent[place]:
+            raise UserError(f"Cannot delete {text_of(override)[1:]}: its value is {parent[place]}.")
+        del parent[place]
     else:
         OmegaConf.update(config, key, override.value())
 

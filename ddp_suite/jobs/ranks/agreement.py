@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -122,7 +122,7 @@ def together(process: Process, step: Callable[[], T]) -> T:
     try:
         value = step()
     except Exception as error:
-        failure = astuple(outcome_of(error, process.placement.rank))
+        failure = outcome_of(error, process.placement.rank).to_json()
     if first := rendezvous.broadcast(next(filter(None, rendezvous.gather(failure)), None)):
-        raise Outcome(*first).as_error()
+        raise Outcome.from_json(first).as_error()
     return value

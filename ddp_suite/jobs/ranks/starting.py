@@ -5,14 +5,14 @@ import socket
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from ddp_suite.backends.catalogue import require_working
-from ddp_suite.errors import JobError, UserError
+from ddp_suite.errors import JobError
 from ddp_suite.jobs.process import Process
 from ddp_suite.jobs.ranks.agreement import job_timeout, rendezvous_settings
 from ddp_suite.jobs.ranks.rank import DryRun, MakeRunner, run_rank
@@ -43,12 +43,7 @@ class OwnRanks:
         elif self._dry_run and job.earlier:  # train.log has those lines.
             self._dry_run = replace(self._dry_run, log_lines=())
         if not self._dry_run:
-            with tempfile.NamedTemporaryFile() as file:
-                pickle.dump((job, self._make_runner), file)
-                file.flush()
-                return local.mpiexec_ranks(
-                    self._count, [sys.executable, "-m", __name__, file.name, *sys.path]
-                )
+            return self._through_mpiexec(job)
         count = self._count
         share = self._process.placement.share
         with listen(Placement()) as listener:
@@ -75,6 +70,12 @@ class OwnRanks:
         shared = source if source and source.is_cheap_to_send() else None
         return count, None if needs_mpiexec else DryRun(shared, job_log.lines)
 
+    def _through_mpiexec(self, job: Job) -> Outcome:
+        with tempfile.TemporaryDirectory(prefix="ddp-suite-") as folder:
+            Path(folder, "job").write_bytes(pickle.dumps((job, self._make_runner)))
+            command = [sys.executable, "-m", __name__, folder, *sys.path]
+            return local.mpiexec_ranks(self._count, command, Path(folder, "outcome"))
+
     def _fork_launched_rank(self, job: Job, rendezvous: Rendezvous) -> Outcome:
         """A launcher ends the job when one of its processes dies, so each only watches a rank."""
         placement = self._process.placement
@@ -88,7 +89,7 @@ class OwnRanks:
         own = local.fork_ranks(mains, job_timeout(job), has_failed_elsewhere)
         if not own.is_finished:
             store.set("failed", "")
-        return Outcome.of_all([Outcome(*fields) for fields in rendezvous.all_gather(astuple(own))])
+        return Outcome.of_all(list(map(Outcome.from_json, rendezvous.all_gather(own.to_json()))))
 
     def _main(
         self, job: Job, placement: Placement, parents: socket.socket | Rendezvous
@@ -115,11 +116,19 @@ def _own_rank(
         process.close()
 
 
+def _mpiexecs_rank(folder: Path) -> Outcome:
+    process = Process()
+    if process.placement.world_size == 1:
+        log.error("%s did not tell its processes their ranks.", local.find_mpiexec())
+        return Outcome("refused")
+    if process.placement.is_leader:
+        process.outcome_file = folder / "outcome"
+    job, make_runner = pickle.loads((folder / "job").read_bytes())
+    outcome = _own_rank(job, make_runner, process)
+    process.leave(outcome)
+    return outcome
+
+
 if __name__ == "__main__":
     sys.path[:] = sys.argv[2:]
-    started_by_mpiexec = Process()
-    if started_by_mpiexec.placement.world_size == 1:
-        log.error("%s did not tell its processes their ranks.", local.find_mpiexec())
-        sys.exit(UserError.exit_status)
-    handed_job, handed_runner = pickle.loads(Path(sys.argv[1]).read_bytes())
-    sys.exit(_own_rank(handed_job, handed_runner, started_by_mpiexec).exit_status)
+    sys.exit(_mpiexecs_rank(Path(sys.argv[1])).exit_status)
