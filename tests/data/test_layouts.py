@@ -254,6 +254,7 @@ def test_columns_by_known_names_or_by_key(tmp_path, table, columns):
             {},
             "line 2 has the labels cat, dog.*task=multilabel.*columns.label",
         ),
+        ("file,Cat,cat\\1.png,1,0\\2.png,0,1", {}, "look like one class"),
         ("file,cat,dog\\1.png,1,0\\2.png,0,0", {}, "line 3 has no label.*task=multilabel"),
     ],
 )
@@ -306,6 +307,20 @@ def test_a_test_table_with_no_labels_is_left_out(tmp_path, multilabel):
 
 def test_a_class_folders_name_is_one_label_whatever_it_holds(tmp_path):
     assert data.folder(write(tmp_path, "{a|b,c~d}"), multilabel=True).classes == ["a|b", "c d"]
+
+
+def test_class_folders_in_one_split_change_nothing_about_anothers_table(tmp_path):
+    write(
+        tmp_path,
+        "train/{1,2,3}.png val/{cat,dog}",
+        {"train/labels.csv": f"file,label\\{ROWS}\\3.png,cat dog"},
+    )
+    assert data.folder(tmp_path, multilabel=True).classes == ["cat", "dog"]
+
+
+def test_minus_one_is_a_label_if_train_has_that_class(tmp_path):
+    write(tmp_path, "train/{-1,1} val/1.png", {"val/labels.csv": "file,label\\1.png,-1"})
+    assert counts(data.folder(tmp_path))["val"] == "-11"
 
 
 def test_links_file_no_image_under_another_class(tmp_path):

@@ -6,11 +6,14 @@ import sqlite3
 from contextlib import closing
 
 import kit
+import numpy as np
 import pytest
+import torch
 from harness import QUIET, examples
 
 from ddp_suite import UserError
 from ddp_suite.data import Sample, SampleTable
+from ddp_suite.data.readers.settle import settle
 
 JOB = [
     *QUIET,
@@ -64,3 +67,22 @@ def test_fit_takes_a_table_of_files_with_numbers_as_labels(fit, tmp_path):
 def test_a_split_that_is_none_of_ours_is_refused():
     with pytest.raises(UserError, match="has the split 'spare'"):
         SampleTable([Sample("a.png", "cat", "spare")])
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        ([np.array(["a", "b"]), np.array(["b"]), set()], ["a", "b"]),
+        ([[1, 1, 0], [0, 1, 0], [0, 0, 0]], ["0", "1"]),
+        ([torch.tensor([3, 4]), np.float32(4), None], ["3", "4"]),
+        ([["a  a", "b"], "b", ""], ["a a", "b"]),
+    ],
+)
+def test_labels_as_libraries_give_them(labels, classes):
+    source = settle(SampleTable([Sample(f"{n}.png", own) for n, own in enumerate(labels)]), multilabel=True)
+    assert (source.classes, source.train.labels.tolist()) == (classes, [[1, 1], [0, 1], [0, 0]])
+
+
+def test_a_group_is_one_however_it_is_spelt():
+    source = settle(SampleTable([Sample("1.png", "a", group="P1"), Sample("2.png", "b", group="p1")]))
+    assert len(set(source.groups)) == 1

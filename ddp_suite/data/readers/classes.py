@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from ddp_suite.errors import UserError, some
 log = logging.getLogger(__name__)
 Names = tuple[str, ...]
 """An image's classes."""
+_Key = TypeVar("_Key")
 _NEEDS_ANOTHER_TASK = "Several labels to an image need task=multilabel"
 
 
@@ -28,6 +30,7 @@ class _Reading:
         self._table = table
         self._samples = [sample for samples in splits.values() for sample in samples]
         self._first = {sample.labels: sample for sample in reversed(self._samples)}
+        self._in_cells = {sample.labels for sample in self._samples if sample.origin.has_cells}
         for cell, sample in self._first.items():
             if is_missing_mark(cell):
                 raise sample.refusal(f"has no label, only {cell!r}")
@@ -36,8 +39,8 @@ class _Reading:
     def _read_cells(self) -> dict[Cell, Names]:
         raise NotImplementedError
 
-    def _joined(self, earlier: Sample, later: Sample, names: Names) -> Names:
-        """The classes of an image that one table labels in two ways. `names` are those so far."""
+    def _joined(self, rows: Sequence[Sample]) -> Names:
+        """The classes of an image that has these rows in one table."""
         raise NotImplementedError
 
     def encode(self, names: Sequence[Names], numbers: Mapping[str, int], classes: list[str]) -> Labels:
@@ -47,17 +50,17 @@ class _Reading:
         return 0
 
     def names_by_image(self, samples: Sequence[Sample]) -> dict[Place, Names]:
-        first: dict[Place, Sample] = {}
-        names: dict[Place, Names] = {}
+        names = {sample.image: self._names[sample.labels] for sample in samples}
+        if len(names) == len(samples):
+            return names
+        rows: dict[Place, dict[str, list[Sample]]] = {}
         for sample in samples:
-            earlier = first.setdefault(sample.image, sample)
-            known = names.setdefault(sample.image, self._names[sample.labels])
-            if earlier.labels == sample.labels or self._names[earlier.labels] == self._names[sample.labels]:
-                continue
-            if earlier.origin.path != sample.origin.path:
-                tables = f"{sample.origin.path} and {earlier.origin.path}"
-                raise UserError(f"{tables} disagree about the label of {sample.image_name}.")
-            names[sample.image] = self._joined(earlier, sample, known)
+            rows.setdefault(sample.image, {}).setdefault(sample.origin.path, []).append(sample)
+        for image, by_table in rows.items():
+            names[image], *others = map(self._joined, by_table.values())
+            if any(set(other) != set(names[image]) for other in others):
+                name = next(iter(by_table.values()))[0].image_name
+                raise UserError(f"{some(by_table)} disagree about the label of {name}.")
         return names
 
     def in_order(self, names: Mapping[Place, Names], numbers: Mapping[str, int]) -> list[Place]:
@@ -90,17 +93,23 @@ class OneLabel(_Reading):
                 raise sample.refusal("has no label" + _for_one_column(cell, sample))
             if len(items_of(cell)) > 1:
                 raise sample.refusal(f"has the labels {some(cell)}" + _for_one_column(cell, sample))
-        typed = self._doubtful([cell for cell in self._first if isinstance(cell, str)])
+        typed = self._doubtful([name for cell in self._in_cells for name in items_of(cell)])
+        if mark := next(filter(is_missing_mark, typed), None):  # As the one item of a list.
+            raise self._first[(mark,)].refusal(f"has no label, only {mark!r}")
         _check_spelling(typed, self._where)
         _check_each_is_one(typed, self._where)
         return {cell: items_of(cell) for cell in self._first}
 
-    def _joined(self, earlier: Sample, later: Sample, names: Names) -> Names:
-        rows = f"lines {earlier.line} and {later.line}" if later.line else "two rows"
-        raise UserError(
-            f"Cannot use {later.origin.path}: {rows} disagree about {later.image_name}. "
-            f"{_NEEDS_ANOTHER_TASK}."
-        )
+    def _joined(self, rows: Sequence[Sample]) -> Names:
+        first = rows[0]
+        for row in rows:
+            if self._names[row.labels] != self._names[first.labels]:
+                which = f"lines {first.line} and {row.line}" if row.line else "two rows"
+                raise UserError(
+                    f"Cannot use {row.origin.path}: {which} disagree about {row.image_name}. "
+                    f"{_NEEDS_ANOTHER_TASK}."
+                )
+        return self._names[first.labels]
 
     def _sort_key(self, names: Names, numbers: Mapping[str, int]) -> int:
         return numbers[names[0]]
@@ -121,7 +130,10 @@ class SeveralLabels(_Reading):
     def _read_cells(self) -> dict[Cell, Names]:
         texts = [cell for cell in self._first if isinstance(cell, str)]
         names: dict[Cell, Names] = {cell: items_of(cell) for cell in self._first}
-        names.update(_written_lists(texts).items())
+        lists = {cell: names[cell] for cell in self._in_cells if isinstance(cell, tuple)}
+        names.update(_with_flags_as_numbers(lists).items())
+        written = {text: _list_items(text) for text in filter(_is_written_list, texts)}
+        names.update(_with_flags_as_numbers(written).items())
         plain = [text for text in texts if not _is_written_list(text)]
         separator = self._separator(plain)
         listed = self._table.classes if isinstance(self._table.classes, list) else ()
@@ -133,18 +145,19 @@ class SeveralLabels(_Reading):
     def _separator(self, texts: Sequence[str]) -> str | None:
         """The first of bar, semicolon, comma and space that occurs.
 
-        But in a table with a row for each label, or with lists, a space is part of a name.
+        But beside lists only a bar parts names, and in a table with a row for each label no space does.
         """
+        if any(isinstance(cell, tuple) for cell in self._in_cells):
+            return SEPARATOR
         for separator in (SEPARATOR, ";", ","):
             if any(separator in text for text in texts):
                 return separator
         images = {sample.image for sample in self._samples}
         has_a_row_for_each = len({(sample.image, sample.labels) for sample in self._samples}) > len(images)
-        has_lists = any(isinstance(cell, tuple) for cell in self._first)
-        return None if has_a_row_for_each or has_lists else " "
+        return None if has_a_row_for_each else " "
 
-    def _joined(self, earlier: Sample, later: Sample, names: Names) -> Names:
-        return names + self._names[later.labels]
+    def _joined(self, rows: Sequence[Sample]) -> Names:
+        return tuple(name for row in rows for name in self._names[row.labels])
 
     def encode(self, names: Sequence[Names], numbers: Mapping[str, int], classes: list[str]) -> Labels:
         if len(classes) < 2:
@@ -161,9 +174,8 @@ def _is_written_list(text: str) -> bool:
     return bool(re.fullmatch(r"\[.*\]|\(.*\)|\{.*\}", text))
 
 
-def _written_lists(texts: Sequence[str]) -> dict[str, Names]:
-    """As Python, NumPy or JSON writes them. Equally long ones of 0 and 1 have a place for each class."""
-    lists = {text: _list_items(text) for text in filter(_is_written_list, texts)}
+def _with_flags_as_numbers(lists: Mapping[_Key, Sequence[str]]) -> dict[_Key, Names]:
+    """Equally long lists of 0 and 1 have a place for each class."""
     rows = list(lists.values())
     are_of_one_length = len(set(map(len, rows))) == 1
     has_repeats = any(len(set(row)) < len(row) for row in rows)
@@ -173,6 +185,7 @@ def _written_lists(texts: Sequence[str]) -> dict[str, Names]:
 
 
 def _list_items(text: str) -> list[str]:
+    """As Python, NumPy or JSON writes a list."""
     quoted = [single or double for single, double in re.findall(r"""'([^']*)'|"([^"]*)\"""", text)]
     return quoted or [item.strip() for item in text[1:-1].split("," if "," in text else None)]
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from ddp_suite.checking import settings
 from ddp_suite.data.readers.naming import class_name, split_in, split_named, strictest, words
-from ddp_suite.data.readers.text import Cell, may_be_missing
+from ddp_suite.data.readers.text import Cell, may_be_missing, tidy_group
 from ddp_suite.errors import some
 
 _KNOWN = {  # The first that a table has is taken.
@@ -96,7 +96,7 @@ class Columns:
         for row, cell in zip(rows, others[column], strict=True):
             if not cell or may_be_missing(cell):
                 raise ValueError(f"{row} has no {column}" + (cell and f", only {cell!r}"))
-        return [cell.casefold().removesuffix(".0") for cell in others[column]]  # However it is spelt.
+        return list(map(tidy_group, others[column]))
 
     def marks(self, others: Mapping[str, Sequence[str]], rows: Sequence[str]) -> tuple[list[str], Marks]:
         """The columns that mark splits, by their names or their values, and what they say of each row.

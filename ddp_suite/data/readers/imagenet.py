@@ -63,7 +63,7 @@ def _load(root: Path, title: str) -> Source:
 
 
 def _samples(labels: dict[str, str], parts: list[Folder], split: str) -> list[Sample]:
-    origin = Origin(some(part.name for part in parts), parts[0].path, split)
+    origin = Origin(some(part.name for part in parts), parts[0].path, split, has_cells=False)
     cells = {label: (label,) for label in set(labels.values())}
     return [Sample(path, cells[label], origin=origin) for path, label in labels.items()]
 

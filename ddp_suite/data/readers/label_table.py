@@ -1,7 +1,6 @@
 """Reading a table of files and labels. What is unclear is refused with its line."""
 
 import csv
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ from ddp_suite.data.readers.listing import name_of
 from ddp_suite.data.readers.naming import class_name, split_in
 from ddp_suite.data.readers.samples import Origin, Sample
 from ddp_suite.data.readers.table_cells import read_cells, read_json_lines
-from ddp_suite.data.readers.text import Cell, as_text_columns, to_text
+from ddp_suite.data.readers.text import Cell, as_text_columns, tidy_labels, to_text
 from ddp_suite.errors import UserError, some
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
@@ -120,19 +119,14 @@ def _labels(
         binary_columns, labels = columns.from_binary(texts, lines)
         if column in binary_columns:
             return binary_columns, labels
-    return [column], [
-        _tidied(cell, line) if isinstance(cell, str) else tuple(_tidied(item, line) for item in cell)
-        for cell, line in zip(cells[column], lines, strict=True)
-    ]
-
-
-def _tidied(label: str, line: str) -> str:
-    """Refuses characters that would make a class look like another."""
-    if re.search(r"[\x00-\x08\x0e-\x1f]", label):
-        raise ValueError(f"{line} has a control character in the label {label!r}")
-    if "\N{REPLACEMENT CHARACTER}" in label:
-        raise ValueError(f"{line} has lost a letter in the label {label!r}. Try setting dataset.encoding")
-    return class_name(" ".join(label.split()))
+    tidied: dict[Cell, Cell] = {}
+    for cell, line in zip(cells[column], lines, strict=True):
+        try:
+            if cell not in tidied:
+                tidied[cell] = tidy_labels(cell)
+        except ValueError as error:
+            raise ValueError(f"{line} {error}") from None
+    return [column], [tidied[cell] for cell in cells[column]]
 
 
 def _refuse_conflicts(samples: list[Sample]) -> None:

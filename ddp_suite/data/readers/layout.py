@@ -124,7 +124,7 @@ class Layout:
         if other != filed.label:
             raise UserError(f"A link files {filed.folder.real_path} under both {other} and {filed.label}.")
         inside = "" if filed.split in (split, "train") else f", marked {filed.split} inside them"
-        origin = Origin(f"class folders in {place}{inside}", self.root.path, split)
+        origin = Origin(f"class folders in {place}{inside}", self.root.path, split, has_cells=False)
         labels = (filed.label,)
         self._add([Sample(path, labels, folder_split=filed.split, origin=origin) for path in images])
 
@@ -136,7 +136,7 @@ class Layout:
             self._check_labels(path, table)
             # Of several tables, each one's name and folders give its split.
             marks = map(split_in, [*finder.folders_of(path), name_of(path)] if len(paths) > 1 else ())
-            origin = Origin(self._describe(path, table), path, strictest([split, *marks]))
+            origin = Origin(self._describe(path, table), path, strictest([split, *marks]), table.has_labels)
             samples = zip(table.samples, _folder_splits(table, finder), strict=True)
             self._add([sample._replace(origin=origin, folder_split=own) for sample, own in samples])
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ddp_suite.data.packed import Container
 from ddp_suite.data.readers.listing import Folder, name_of
-from ddp_suite.data.readers.naming import class_name, split_named
-from ddp_suite.data.readers.text import Cell, as_cell, as_text
+from ddp_suite.data.readers.naming import split_named
+from ddp_suite.data.readers.text import Cell, as_cell, tidy_group, tidy_labels
 from ddp_suite.errors import UserError
 
 Place = str | tuple[Container, int]
@@ -25,6 +26,8 @@ class Origin(NamedTuple):
     path: str
     split: str | None = None
     """What its own name or place says."""
+    has_cells: bool = True
+    """Else its labels are the names of folders, which cannot have a typist's slips."""
 
 
 _USERS_READER = Origin("its reader", "the samples")
@@ -57,7 +60,7 @@ class SampleTable:
 
     samples: Sequence[Sample]
     classes: ClassOrder = None
-    root: Path = Path()
+    root: Path | None = None
     stored_classes: Sequence[str] = ()
     """In the files' own order, if they list them."""
     unused: list[str] = field(default_factory=list)
@@ -66,15 +69,24 @@ class SampleTable:
 
     def __post_init__(self) -> None:
         self.samples = [_typed(row) if row.origin is _USERS_READER else row for row in self.samples]
+        if isinstance(self.classes, Path):
+            self.classes = str(self.classes)
+        elif not isinstance(self.classes, str | None):
+            self.classes = list(map(str, self.classes))
 
 
 def _typed(sample: Any) -> Sample:
     """From values as a database or a data frame gives them."""
     image = sample.image if isinstance(sample.image, tuple) else str(sample.image)
-    labels = as_cell(sample.labels)
-    labels = class_name(labels) if isinstance(labels, str) else tuple(map(class_name, labels))
-    split = as_text(sample.split)
-    typed = Sample(image, labels, split_named(split), as_text(sample.group) or None)
+    if isinstance(image, tuple) and not isinstance(image[1], Integral):
+        raise UserError(f"A container's row must be a whole number, not {image[1]!r}.")
+    split = str(as_cell(sample.split))
+    group = tidy_group(str(as_cell(sample.group)))
+    typed = Sample(image, "", split_named(split), group or None)
+    try:
+        typed = typed._replace(labels=tidy_labels(as_cell(sample.labels)))
+    except ValueError as error:
+        raise typed.refusal(str(error)) from None
     if split and not typed.split:
         raise typed.refusal(f"has the split {split!r}: use train, val or test")
     return typed

@@ -14,7 +14,7 @@ from ddp_suite.data.packed import PackedImages
 from ddp_suite.data.readers.classes import OneLabel, SeveralLabels, number_classes
 from ddp_suite.data.readers.naming import strictest
 from ddp_suite.data.readers.samples import Place, Sample, SampleTable
-from ddp_suite.data.readers.text import is_missing_mark
+from ddp_suite.data.readers.text import is_missing_mark, items_of
 from ddp_suite.data.source import Account, Source
 from ddp_suite.errors import UserError, counted, some
 
@@ -34,7 +34,7 @@ def _split(of_origin: str | None, own: str | None) -> str:
 
 def settle(table: SampleTable, multilabel: bool = False) -> Source:
     splits = _by_split(table.samples)
-    left_out = _leave_out_unlabelled(splits)
+    left_out = _leave_out_unlabelled(splits, table)
     not_for_training = _ensure_train(splits, table)
     _refuse_images_on_both_sides(splits)
     _warn_of_shared_groups(splits)
@@ -78,13 +78,15 @@ def _origins(samples: Sequence[Sample]) -> str:
     return some(dict.fromkeys(sample.origin.name for sample in samples), 3)
 
 
-def _leave_out_unlabelled(splits: _Splits) -> list[str]:
+def _leave_out_unlabelled(splits: _Splits, table: SampleTable) -> list[str]:
     """Competitions publish their test images with empty labels, or with -1. Returns what was left out."""
     cells = {split: {sample.labels for sample in samples} for split, samples in splits.items()}
+    known = {name for cell in cells.get("train", ()) for name in items_of(cell)}
+    known.update(table.classes if isinstance(table.classes, list) else ())
     left_out = []
     for split in [split for split in splits if split != "train"]:
         is_empty = all(cell == "" or is_missing_mark(cell) for cell in cells[split])
-        is_hidden = cells[split] == {"-1"} and "-1" not in cells.get("train", ())
+        is_hidden = cells[split] == {"-1"} and "-1" not in known
         if (is_empty or is_hidden) and len(splits) > 1:
             left_out.append(_origins(splits.pop(split)))
             log.warning("%s has no labels, so it is left out.", left_out[-1])
@@ -95,12 +97,13 @@ def _ensure_train(splits: _Splits, table: SampleTable) -> str:
     """A lone val or test split stands in for train, to be scored. Returns why it may not train."""
     if "train" in splits:
         return ""
+    where = table.root or "The data"
     if len(splits) != 1:
-        raise UserError(f"{table.root} has no training images{', only val and test' if splits else ''}.")
+        raise UserError(f"{where} has no training images{', only val and test' if splits else ''}.")
     only, samples = splits.popitem()
     splits["train"] = samples
-    if not table.root.is_file():
-        return f"{table.root} has only {only} images. To train on a file of them, point dataset.root at it."
+    if not (table.root and table.root.is_file()):
+        return f"{where} has only {only} images. To train on a file of them, point dataset.root at it."
     log.warning("%s is marked as %s. It is all that was given, so it is read as train.", table.root, only)
     return ""
 
@@ -108,6 +111,8 @@ def _ensure_train(splits: _Splits, table: SampleTable) -> str:
 def _refuse_images_on_both_sides(splits: _Splits) -> None:
     for split in ("val", "test"):
         held_out = {sample.image for sample in splits.get(split, ())}
+        if not held_out:
+            continue
         if both := {sample.image: sample for sample in splits["train"] if sample.image in held_out}:
             first = min(sample.image_name for sample in both.values())
             raise UserError(

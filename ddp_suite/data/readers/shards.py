@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ddp_suite.data.labels import SEPARATOR
 from ddp_suite.data.packed import Container
 from ddp_suite.data.readers.columns import Marks
 from ddp_suite.data.readers.listing import DiskFolder
@@ -128,6 +129,8 @@ def table_of_shards(files: Files, shards: Sequence[Shard], classes: ClassOrder) 
 
 def named(cells: Sequence[Cell], classes: Sequence[str] = ()) -> list[Cell]:
     """Class numbers as names. -1 is how Hugging Face marks an image with no label."""
+    if classes:
+        cells = [_numbers_in(cell) for cell in cells]
     items = {item for cell in set(cells) for item in items_of(cell)}
     names = {item: class_name(item) for item in items}
     if classes and all(map(is_number, items - {""})):
@@ -139,3 +142,11 @@ def named(cells: Sequence[Cell], classes: Sequence[str] = ()) -> list[Cell]:
         for cell in set(cells)
     }
     return [renamed[cell] for cell in cells]
+
+
+def _numbers_in(cell: Cell) -> Cell:
+    """`0|2` as a list."""
+    if not isinstance(cell, str) or SEPARATOR not in cell:
+        return cell
+    parts = tuple(filter(None, cell.split(SEPARATOR)))
+    return parts if all(map(is_number, parts)) else cell

@@ -140,7 +140,9 @@ class UnusedFiles:
         for spare in self._spares:
             own = split_in(name_of(spare.path))
             rows = [sample for sample in spare.table.samples if sample.image in train]
-            held_out = [row for row in rows if (row.split or own) in ("val", "test")]
+            held_out = list(
+                {row.image: row for row in rows if (row.split or own) in ("val", "test")}.values()
+            )
             pairs = {(train[row.image], row.labels) for row in rows}
             is_alike = len(pairs) == len({ours for ours, _ in pairs}) == len({theirs for _, theirs in pairs})
             with_others = self._override(
