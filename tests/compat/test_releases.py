@@ -140,9 +140,6 @@ def test_recipes_and_command_lines_resolve_to_the_same_values(release, tmp_path)
     """A sweep's job records its config even when it is refused, as it is for this time-out."""
     lines = [f"experiment={file.stem}" for file in release.glob("experiments/*.yaml")] + COMMAND_LINES
     lines = [f"{line} hydra.sweeper.n_trials=2" if "search_lr" in line else line for line in lines]
-    lines = [
-        line if "~callbacks.plots" in line else f"{line} ~callbacks.plots" for line in lines
-    ]  # For speed.
     configs = []
     for side, version in zip(("old", "new"), versions(release, tmp_path), strict=True):
         version.shell.write(USERS_CONFIGS)
@@ -362,3 +359,15 @@ def test_upload_sends_the_same_names_and_values(stored):
         sent.append({"metrics": data.metrics, "params": data.params, "tags": data.tags | {"folder": ""}})
     assert not sent[0]["tags"].pop("error", "")  # A run that has none no longer has the tag.
     assert_keeps(sent[1], sent[0])
+
+
+def test_a_run_of_the_users_own_reader_under_dataset_folder_resumes(release, tmp_path):
+    old, new = versions(release, tmp_path)
+    kit.write_photos(tmp_path / "photos", 4)
+    old.shell.write(
+        {"mine.py": "from ddp_suite import data\ndef read(root, labels): return data.folder(root)"}
+    )
+    reader = ["dataset=folder", "dataset._target_=mine.read", "dataset.root=photos"]
+    old.run(["train", *QUIET, *reader, "backend.nproc=1", "trainer.max_steps=1", "hydra.run.dir=run"])
+    new.run(["train", "resume=run", "trainer.max_steps=2"])
+    assert Run(tmp_path / "run").result["resumed_at_steps"] == [1]

@@ -300,11 +300,9 @@ def test_test_shards_alone_are_scored_but_not_trained_on(shell, of_arrays):
 @pytest.mark.slow
 def test_under_a_launcher_one_rank_of_a_host_lists_the_data(shell):
     write_folders(shell.folder / "set")
-    counting = (
-        "def read(root, labels):\n    print('listing', file=open('reads', 'a'))\n    return data.folder(root)"
-    )
+    counting = "def read(root):\n    print('listing', file=open('reads', 'a'))\n    return data.folder(root)"
     shell.write({"mine.py": f"from ddp_suite import data\n{counting}"})
-    job = [*TINY, "dataset=folder", "dataset._target_=mine.read", "dataset.root=set", "backend.nproc=2"]
+    job = [*TINY, "dataset._target_=mine.read", "dataset.root=set", "backend.nproc=2"]
     shell.torchrun(REPOSITORY / "train.py", *job).wait()
     assert (shell.folder / "reads").read_text() == "listing\n"
 

@@ -151,8 +151,10 @@ def test_a_doubtful_layout_is_refused_with_an_override_that_works(tmp_path, name
 
 def test_a_table_that_labels_otherwise_or_holds_another_split_is_named(tmp_path, caplog):
     write(tmp_path, "{aa,bb}", {"truth.csv": "path,label\\aa/1.png,cat\\aa/2.png,dog"})
-    assert data.folder(tmp_path).account.unused == ["truth.csv"]
-    assert counts(follow(tmp_path, caplog.messages[-1])) == {"train": "cat1 dog1"}
+    with pytest.raises(UserError, match="labels the images otherwise") as refusal:
+        data.folder(tmp_path)
+    assert counts(follow(tmp_path, str(refusal.value))) == {"train": "cat1 dog1"}
+    assert counts(data.folder(tmp_path, labels=None)) == {"train": "aa2 bb2"}
     write(tmp_path, "", {"train.txt": "aa/1.png 0\\bb/1.png 1", "val.txt": "aa/2.png 0"})
     assert counts(data.folder(tmp_path, "train.txt")) == {"train": "01 11"}
     assert counts(follow(tmp_path, caplog.messages[-1])) == {"train": "01 11", "val": "01"}

@@ -131,7 +131,7 @@ class UnusedFiles:
         return ""
 
     def check(self) -> None:
-        """Refuses to train on what a spare table holds out, and warns if it has other labels or splits."""
+        """Refuses class folders that a table beside them contradicts, in its labels or its splits."""
         if not self._spares:
             return
         layout = self._layout
@@ -157,10 +157,9 @@ class UnusedFiles:
             if held_out:
                 log.warning("%s holds out %d images that are trained on.", spare.path, len(held_out))
             elif spare.table.has_labels and not is_alike and not layout.tables:
-                log.warning(
-                    "%s labels the images otherwise than their folders. To follow it, add %s.",
-                    spare.path,
-                    with_others,
+                raise UserError(
+                    f"{spare.path} labels the images otherwise than their folders do. To follow it, add "
+                    f"{with_others}. To follow the folders, add dataset.labels=null."
                 )
             elif spare.table.has_labels and layout.tables and own and own not in splits:
                 log.warning("%s is not read. To use it as %s, set %s.", spare.path, own, with_others)

@@ -122,7 +122,9 @@ def data_builder(job: Job) -> DataBuilder:
             f"dataset.root has no effect, since {section['_target_']} does not read it. "
             "For your own images, add dataset=folder."
         )
-    name = f"{section['_target_']} {wanted.root} {target.arguments}{section.get('_args_', '')}"
+    # Without those that are unset, so that a new key does not rename every cache.
+    arguments = {key: value for key, value in target.arguments.items() if _is_set(value)}
+    name = f"{section['_target_']} {wanted.root} {arguments}{section.get('_args_', '')}"
     multilabel = getattr(task_target(job.config["task"]).function, "is_multilabel", False)
 
     def read(cache: Cache) -> object:
@@ -133,6 +135,10 @@ def data_builder(job: Job) -> DataBuilder:
 
     loader = settings(LoaderSettings, "loader", job.config["loader"])
     return DataBuilder(read, name, wanted, loader, job.started, multilabel)
+
+
+def _is_set(value: object) -> bool:
+    return any(map(_is_set, value.values())) if isinstance(value, dict) else value is not None
 
 
 @dataclass(frozen=True)
