@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import ddp_suite.callbacks  # noqa: F401  # Before any fork, or each would import matplotlib for itself.
 from ddp_suite.backends import Backend
 from ddp_suite.checking import annotated_with, checked_value, settings
 from ddp_suite.data import Source
