@@ -87,8 +87,8 @@ class _KernelWindows(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        (height, width) = context.size
-        (outputs, inputs, _, _) = context.shape
+        height, width = context.size
+        outputs, inputs, _, _ = context.shape
         taps = gradient.new_zeros(outputs, 3, 3, inputs)
         parts = gradient.reshape(-1, outputs, height, width, inputs)
         for (top, left), part in zip(context.windows, parts, strict=True):

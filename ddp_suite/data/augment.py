@@ -90,7 +90,7 @@ class CropFlip(Augment):
 
     def geometry(self, pictures: Pictures, draws: Draws, preprocessing: Preprocessing) -> Tensor:
         stack = preprocessing.fit(pictures)
-        (height, width) = preprocessing.shape
+        height, width = preprocessing.shape
         numbers = draws.uniform(3)
         padded = functional.pad(stack, (0, 0, *[self.padding] * 4))
         top, left = (numbers[:, :2] * (2 * self.padding + 1)).astype(np.int64).T

@@ -172,7 +172,7 @@ class DataBuilder:
             if len(kept := self._cache.readable(images, f"{self.name} {name}")) == len(images):
                 continue
             splits[name] = images.select(kept)
-            skipped = skipped + len(images) - len(kept)
+            skipped += len(images) - len(kept)
             groups = groups[kept] if name == "train" and groups is not None else groups
             before, after = (
                 class_counts(each.labels, len(source.classes)) for each in (images, splits[name])

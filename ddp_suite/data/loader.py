@@ -71,7 +71,7 @@ class Loader:
         if not self._resident:
             yield from map_in_workers(self._load, micro_batches, self.workers, self._is_on_gpu)
             return
-        (pixels, labels) = self._resident
+        pixels, labels = self._resident
         remaining = iter(micro_batches)
         while ahead := list(itertools.islice(remaining, _ORDER_AHEAD)):
             order = to_device(np.concatenate([micro_batch.samples for micro_batch in ahead]), self.device)

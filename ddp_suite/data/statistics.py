@@ -90,7 +90,7 @@ class ImageStatistics:
         if preprocessing.fitting or not self._looks:
             return
         shapes = np.array([look.shape for look in self._looks])
-        (height, width) = preprocessing.shape
+        height, width = preprocessing.shape
         stretch = shapes[:, 1] / shapes[:, 0] / (width / height)
         if (kept := np.median(np.minimum(stretch, 1 / stretch))) < 0.5:
             usual = np.median(shapes, axis=0)

@@ -50,7 +50,7 @@ class Host:
         """`size` is of what the ranks exchange. Passing it through the kernel also orders their writes."""
         if not self.links:
             return
-        (*others, last) = self.links
+        *others, last = self.links
         own = size.to_bytes(8, "little")
         try:
             for link in others:

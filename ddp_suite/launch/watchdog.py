@@ -99,7 +99,7 @@ class Watchdog:
         looked = time.monotonic()
         while not done.wait(pause):
             # A long gap means that the whole job was suspended, by Ctrl-Z or the batch system.
-            idle = idle + min(time.monotonic() - looked, 2 * pause)
+            idle += min(time.monotonic() - looked, 2 * pause)
             looked = time.monotonic()
             stacks = _stacks()
             sign = self._sign

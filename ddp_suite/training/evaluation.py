@@ -118,8 +118,8 @@ class _Predictions:
         self._losses[self._batches] = loss
         for key, value in values.items():
             self._values[key][self._images : self._images + len(targets)] = value
-        self._batches = self._batches + 1
-        self._images = self._images + len(targets)
+        self._batches += 1
+        self._images += len(targets)
 
     def on_host(self) -> tuple[Indices, list[float], _Arrays]:
         """As arrays, which pickle much faster than tensors."""

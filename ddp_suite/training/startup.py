@@ -161,7 +161,7 @@ def describe_setting(config: Config, components: Components, backend: Backend, r
     used = runtime.describe()
     data = components.data
     ranks = runtime.world.size
-    (height, width) = data.preprocessing.shape
+    height, width = data.preprocessing.shape
     order = components.order(ranks)
     passes = components.micro_batches_per_step(ranks)
     lines = {

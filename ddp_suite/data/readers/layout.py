@@ -117,8 +117,7 @@ class Layout:
                 self._add_class_folder(filed, place, split)
 
     def _add_class_folder(self, filed: class_folders.FiledFolder, place: str, split: str | None) -> None:
-        images = class_folders.without_mask_files(filed.folder) if filed.label is not None else []
-        if filed.label is None or not images:
+        if filed.label is None or not (images := class_folders.without_mask_files(filed.folder)):
             return
         other = self._class_of_folder.setdefault(filed.folder.real_path, filed.label)
         if other != filed.label:

@@ -58,24 +58,22 @@ def find_shards(root: Path, suffixes: tuple[str, ...], leaves_unmarked: bool = T
         return Files(root, {root: split_in(root.name)}, [])
     if not root.is_dir() and (matches := sorted(map(Path, glob.glob(str(root))))):  # noqa: PTH207
         top = Path(os.path.commonpath([path.parent for path in matches]))
-        splits = {
-            path: strictest(map(split_in, path.relative_to(top).parts)) for path in matches if path.is_file()
-        }
+        splits = {path: _split_named_by(path, top) for path in matches if path.is_file()}
         return Files(top, splits, [], are_chosen=True)
     if not root.is_dir():
         raise UserError(f"dataset.root={root} is not a file or a folder, and matches no file as a pattern.")
     everything = [Path(path) for folder in DiskFolder(root).walk() for path in folder.files]
-    marks = {
-        path: strictest(map(split_in, path.relative_to(root).parts))
-        for path in everything
-        if path.name.lower().endswith(suffixes)
-    }
+    marks = {path: _split_named_by(path, root) for path in everything if path.name.lower().endswith(suffixes)}
     if not marks:
         raise UserError(f"There is no {some(suffixes, 3)} file in {root}.")
     is_picky = leaves_unmarked and "train" in marks.values()
     splits = {path: mark for path, mark in marks.items() if mark or not is_picky}
     unused = [p for p in everything if p not in splits and (p in marks or p.name.lower().endswith(_TABLES))]
     return Files(root, splits, [str(path.relative_to(root)) for path in unused])
+
+
+def _split_named_by(path: Path, top: Path) -> str | None:
+    return strictest(map(split_in, path.relative_to(top).parts))
 
 
 def _refuse_several_sets(files: Files, shards: Sequence[Shard]) -> None:

@@ -39,6 +39,10 @@ class ModelBuilder:
         """Whether a pretrained one can bring its preprocessing without its weights."""
         return "has_weights" in inspect.signature(self.target.function).parameters
 
+    @property
+    def _knows_its_head(self) -> bool:
+        return self.can_skip_download and "num_classes" in annotated_with(self.target.function, type(None))
+
     def __call__(
         self, class_count: int | None, channels: int, shape: tuple[int, int] | None, has_weights: bool
     ) -> nn.Module:
@@ -48,8 +52,7 @@ class ModelBuilder:
         """
         function = self.target.function
         arguments = dict(self.target.arguments)
-        knows_its_head = self.can_skip_download and "num_classes" in annotated_with(function, type(None))
-        if class_count is None and not knows_its_head:
+        if class_count is None and not self._knows_its_head:
             class_count = arguments.get("num_classes", _IMAGENET_CLASSES)
         if arguments.get("num_classes", class_count) != class_count:
             raise UserError(f"model.num_classes must be {class_count}, or left out: it comes from the data.")

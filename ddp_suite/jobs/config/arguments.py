@@ -101,10 +101,7 @@ def split_arguments(command: str, typed: list[str]) -> CommandLine:
         argument = remaining.pop(0)
         name, has_value, value = argument.partition("=")
         name = _SHORT_FLAGS.get(name, name)
-        if name in (
-            "--local-rank",
-            "--local_rank",
-        ):  # From torch.distributed.launch, which sets LOCAL_RANK too.
+        if name in ("--local-rank", "--local_rank"):  # torch.distributed.launch also sets LOCAL_RANK.
             remaining = remaining if has_value else remaining[1:]
         elif name in (*_CONFIG_FLAGS, *_PLAIN_FLAGS, "--cfg", "--package", "--info"):
             if command != "train" and name not in _CONFIG_FLAGS:
@@ -156,7 +153,7 @@ def _as_text(value: object) -> str:
 def _tidy(argument: str, is_sweep: bool) -> Override:
     key, _, value = argument.partition("=")
     name = key.lstrip("+")
-    is_path = has_trait(key.lstrip("+"), Trait.PATH)
+    is_path = has_trait(name, Trait.PATH)
     if name == "mlflow.tracking_uri" and hide_credentials(value) != value:
         os.environ[URI_VARIABLE] = value.strip("'\"")  # Hydra would write it to multirun.yaml.
         return parse(f"{key}=null")

@@ -39,27 +39,20 @@ def run_job(job: Job, make_runner: MakeRunner, process: Process) -> tuple[Job, O
             except JobError as error:
                 if not job.will_restart or isinstance(error, UserError):
                     raise
-                outcome = _unshown(error)
+                outcome = replace(Outcome.of_error(error), is_shown=False)
             # Bad input and divergence would only happen again, and a signal asks for a stop.
             if not job.will_restart or outcome.status != "failed" or outcome.signal:
-                return job, _shown(outcome)
+                if not outcome.is_shown:
+                    log.error("%s", outcome.error)
+                return job, outcome
             restarts += 1
             _announce_restart(job, process, outcome, f"Restart {restarts} of {limit}.")
             try:
                 job = claim(replace(job, start=Start.RESTART), process)
             except JobError as error:
-                return job, _shown(_unshown(error))
+                log.error("%s", error)
+                return job, Outcome.of_error(error)
     return job, Outcome()
-
-
-def _unshown(error: JobError) -> Outcome:
-    return replace(Outcome.of_error(error), is_shown=False)
-
-
-def _shown(outcome: Outcome) -> Outcome:
-    if not outcome.is_shown:
-        log.error("%s", outcome.error)
-    return replace(outcome, is_shown=True)
 
 
 def _restart_limit(job: Job) -> int:
