@@ -1,5 +1,6 @@
 import os
 import shutil
+from unittest import mock
 
 import kit
 import pytest
@@ -36,6 +37,18 @@ def pytest_collection():
 def pytest_collection_modifyitems(items):
     """The files whose tests mostly wait go first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.parent.name not in ("launch", "tracking"))
+
+
+@pytest.fixture(scope="session")
+def first_environment():
+    return {key: value for key, value in os.environ.items() if not key.startswith("MLFLOW_TRACKING")}
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(first_environment):
+    """No test gets the variables that an earlier one left, as MLflow's `set_tracking_uri` does."""
+    with mock.patch.dict(os.environ, first_environment, clear=True):
+        yield
 
 
 @pytest.fixture
