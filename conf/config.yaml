@@ -70,6 +70,9 @@ dataset:
   std: null
   decode_size: null
   skip_broken: false
+  duplicates: null
+  groups: null
+  score_seen: false
 
 loader:
   workers: auto

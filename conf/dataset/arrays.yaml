@@ -9,6 +9,10 @@ names:
   classes: null
 columns:
   split: null
+  split_order: null
   group: null
 channel_axis: null
 classes: null
+first_label: null
+label_separator: null
+eval_as: null

@@ -8,7 +8,12 @@ columns:
   file: null
   label: null
   split: null
+  split_order: null
   group: null
 encoding: null
 classes: null
+first_label: null
+label_separator: null
+eval_as: null
 class_depth: null
+split_files: null

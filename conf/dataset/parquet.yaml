@@ -7,5 +7,9 @@ columns:
   file: null
   label: null
   split: null
+  split_order: null
   group: null
 classes: null
+first_label: null
+label_separator: null
+eval_as: null

@@ -5,6 +5,7 @@ import inspect
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,7 @@ from ddp_suite.training.checkpoint import Checkpoint, find_checkpoint, load_chec
 from ddp_suite.training.components import Components, seed_initial_weights, set_up_task, trainer_settings
 from ddp_suite.training.optimizers import OptimizerFactory
 from ddp_suite.training.schedules import Curve, ScheduleSettings
+from ddp_suite.training.seen import training_source
 from ddp_suite.training.settings import TrainerSettings
 from ddp_suite.training.sync import GradientSync
 
@@ -130,7 +132,9 @@ def fit(
     config["task"]["metrics"] = {name: describe(m.function)["made_by"] for name, m in named_metrics.items()}
 
     def build(ranks: int, source: Source | None) -> Components:
-        source = source or data_builder.training_source(job.typed)
+        kept = {key: job.config["dataset"][key] for key in ("duplicates", "groups")}  # A resumed run's.
+        data_builder.settings = replace(data_builder.settings, **kept)
+        source = source or training_source(job, data_builder, Checkpoint())
         seed_initial_weights(config["seed"])
         own = copy.deepcopy(model)  # Devices, layouts and IPEX all change a model in place.
         known = (

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, TypeGuard, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,11 @@ MAX_PIXELS = 120_000_000
 Pixels = NDArray[np.uint8]
 ValueRange = tuple[float, float]
 """The stored values that are black and white."""
+Curve = tuple[tuple[float, float], ...]
+"""Stored values in rising order, each with its level from 0 to 255. Between them it is straight."""
+Curves = tuple[Curve, ...]
+"""One for each band, or one for all."""
+Levels = ValueRange | Curves
 
 _MOST_WARNINGS = 8
 _warnings = itertools.count()
@@ -36,21 +41,48 @@ class Bands:
     def is_deep(self) -> bool:
         return bool(self.values.dtype != np.uint8)
 
-    def pixels(self, value_range: ValueRange | None, name: str) -> Pixels:
-        pixels = eight_bit(self.values, value_range, name) if self.is_deep else self.values
+    @property
+    def opacity(self) -> NDArray[Any] | None:
+        """From 0 to 1."""
         if self.alpha is None:
+            return None
+        opaque = 1 if self.alpha.dtype.kind == "f" else np.iinfo(self.alpha.dtype).max
+        return np.asarray(self.alpha / opaque)
+
+    def pixels(self, levels: Levels | None, name: str) -> Pixels:
+        pixels = eight_bit(self.values, levels, name) if self.is_deep else self.values
+        if (opacity := self.opacity) is None:
             return pixels
-        opacity = self.alpha / (1 if self.alpha.dtype.kind == "f" else np.iinfo(self.alpha.dtype).max)
         on_white: Pixels = (255 - (255 - pixels) * opacity.clip(0, 1)).round().astype(np.uint8)
         return on_white
 
 
-def eight_bit(values: NDArray[Any], value_range: ValueRange | None, name: str) -> Pixels:
+def as_levels(stored: Any) -> Any:
+    """From the lists that JSON and checkpoints have, and with plain numbers."""
+    return tuple(map(as_levels, stored)) if isinstance(stored, list | tuple | np.ndarray) else float(stored)
+
+
+def are_curves(levels: Levels | None) -> TypeGuard[Curves]:
+    return levels is not None and isinstance(levels[0], tuple)
+
+
+def describe_levels(levels: Levels | None) -> str:
+    if are_curves(levels):
+        spans = ", ".join(f"{curve[0][0]:g} to {curve[-1][0]:g}" for curve in levels)
+        return f"a curve for each band with little room for outliers, from {spans}"
+    return "{:g} is black and {:g} is white".format(*levels) if levels else ""
+
+
+def eight_bit(values: NDArray[Any], levels: Levels | None, name: str) -> Pixels:
     """What is not a number is black."""
-    black, white = value_range or _guessed_range(values, name)
+    if are_curves(levels):
+        planes = np.moveaxis(np.atleast_3d(values), 2, 0)
+        mapped = [np.interp(own, *np.transpose(curve)) for own, curve in zip(planes, itertools.cycle(levels))]
+        return np.asarray(np.nan_to_num(np.dstack(mapped)).round(), np.uint8).reshape(values.shape)
+    black, white = cast(ValueRange | None, levels) or _guessed_range(values, name)
     exact: Any = np.float64 if black else np.float32  # Single precision would lose a narrow range far from 0.
-    levels = (values.astype(exact) - black) * (255 / (white - black))
-    pixels: Pixels = np.nan_to_num(levels).round().clip(0, 255).astype(np.uint8)
+    scaled = (values.astype(exact) - black) * (255 / (white - black))
+    pixels: Pixels = np.nan_to_num(scaled).round().clip(0, 255).astype(np.uint8)
     return pixels
 
 
@@ -79,7 +111,7 @@ def with_alpha(values: NDArray[Any], has_alpha: bool, orientation: int = 1) -> B
     )
 
 
-def read_tiff(stream: IO[bytes], is_readable_by_pillow: bool) -> Bands | None:
+def read_tiff(stream: IO[bytes], is_readable_by_pillow: bool, alpha_is_band: bool) -> Bands | None:
     """None where Pillow's picture is all that there is. Grey pages of one size are bands."""
     import tifffile
 
@@ -90,6 +122,7 @@ def read_tiff(stream: IO[bytes], is_readable_by_pillow: bool) -> Bands | None:
         shape = series.shape
         axes = series.axes
         has_alpha = len(page.extrasamples) == 1 and page.extrasamples[0] != tifffile.EXTRASAMPLE.UNSPECIFIED
+        has_alpha &= not alpha_is_band
         is_inverted = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE
         is_colour = page.photometric == tifffile.PHOTOMETRIC.RGB
         is_grey = is_inverted or page.photometric == tifffile.PHOTOMETRIC.MINISBLACK
@@ -120,9 +153,9 @@ def read_tiff(stream: IO[bytes], is_readable_by_pillow: bool) -> Bands | None:
     return with_alpha(values, has_alpha, orientation)
 
 
-def read_deep_png(content: bytes, orientation: int) -> Bands:
+def read_deep_png(content: bytes, orientation: int, alpha_is_band: bool) -> Bands:
     """Pillow would keep only the high byte of each colour."""
     import imagecodecs
 
     values = imagecodecs.png_decode(content)
-    return with_alpha(values, values.shape[2:] in ((2,), (4,)), orientation)
+    return with_alpha(values, values.shape[2:] in ((2,), (4,)) and not alpha_is_band, orientation)

@@ -10,18 +10,20 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch.utils.data import Dataset
 
-from ddp_suite.data.bands import ValueRange
+from ddp_suite.data import leaks, splits
+from ddp_suite.data.bands import Levels, ValueRange, as_levels
 from ddp_suite.data.cache import Cache, default_cache_dir
+from ddp_suite.data.identity import NO_IDENTITIES, Identities
 from ddp_suite.data.images import Images, StoredImages
 from ddp_suite.data.labels import Labels, class_counts, fits
+from ddp_suite.data.levels import measure_levels
 from ddp_suite.data.packed import PackedImages
 from ddp_suite.data.prepared import PreparedData
 from ddp_suite.data.preprocessing import Fitting, Preprocessing
-from ddp_suite.data.randomness import Purpose, keeping_random_state, seed_all
+from ddp_suite.data.randomness import Indices, Purpose, keeping_random_state, seed_all
 from ddp_suite.data.readers.samples import SampleTable
 from ddp_suite.data.readers.settle import settle
 from ddp_suite.data.source import Source
-from ddp_suite.data.splits import cut
 from ddp_suite.data.statistics import ImageStatistics
 from ddp_suite.data.survey import survey
 from ddp_suite.data.torch_images import Label, TorchImages
@@ -45,11 +47,14 @@ class DatasetSettings:
     image_size: _Side | tuple[_Side, _Side] | None = None
     fit: Fitting | None = None
     value_range: ValueRange | None = None
-    channels: Literal[1, 3] | None = None
+    channels: Annotated[int, Field(ge=1, le=4096)] | None = None
     mean: list[float] | None = None
     std: list[PositiveFloat] | None = None
     decode_size: PositiveInt | None = None
     skip_broken: bool = False
+    duplicates: Literal["drop", "drop_ambiguous", "keep"] | None = None
+    groups: Literal[False] | None = None
+    score_seen: bool = False
 
     def __post_init__(self) -> None:
         if self.fold is not None and self.fold >= (self.folds or 0):
@@ -63,9 +68,11 @@ class DatasetSettings:
     def shape(self) -> tuple[int, int] | None:
         return (self.image_size, self.image_size) if isinstance(self.image_size, int) else self.image_size
 
-    @property
-    def fold_and_count(self) -> tuple[int, int] | None:
-        return (self.fold or 0, self.folds) if self.folds else None
+    def holds_out_of(self, whole: Source) -> bool:
+        return bool(self.folds or (self.val_fraction and not whole.val))
+
+    def keeps_copies_of(self, whole: Source) -> bool:
+        return self.duplicates == "keep" if self.duplicates else whole.account.is_standard
 
     def applied_to(self, base: Preprocessing) -> Preprocessing:
         channels = self.channels or base.channels
@@ -87,6 +94,7 @@ class DatasetSettings:
             decode_size=self.decode_size or (shape == base.shape and base.decode_size) or 2 * max(shape),
             fitting=self.fit or base.fitting,
             value_range=self.value_range or base.value_range,
+            curves=None if self.value_range else base.curves,
         )
 
 
@@ -163,26 +171,24 @@ class DataBuilder:
             raise UserError(f"{split} has labels outside 0 to {classes - 1}, its classes.")
 
     def _without_broken(self, source: Source) -> Source:
-        splits = source.splits()
-        groups = source.groups
+        self.identify(source)
         skipped = 0
-        for name, images in splits.items():
+        for name, images in source.splits().items():
             if not isinstance(images, StoredImages):
                 continue
             if len(kept := self._cache.readable(images, f"{self.name} {name}")) == len(images):
                 continue
-            splits[name] = images.select(kept)
+            source = source.without(name, ~np.isin(np.arange(len(images)), kept))
             skipped += len(images) - len(kept)
-            groups = groups[kept] if name == "train" and groups is not None else groups
             before, after = (
-                class_counts(each.labels, len(source.classes)) for each in (images, splits[name])
+                class_counts(own, len(source.classes)) for own in (images.labels, images.labels[kept])
             )
             if len(emptied := np.flatnonzero((before > 0) & (after == 0))):
                 raise UserError(
                     f"Every image of {some(source.classes[label] for label in emptied)} in {name} is "
                     "broken, so skipping them would lose a class. Fix them, or remove the class."
                 )
-        return replace(source.with_splits(splits, groups), skipped_files=skipped)
+        return replace(source, skipped_files=skipped)
 
     def _remember_labels(self, split: str, find: Callable[[], list[Label]]) -> list[Label]:
         """For this job only, since nothing tells when a Dataset has changed."""
@@ -191,17 +197,54 @@ class DataBuilder:
         cache = replace(self._cache, not_before=self._started)
         return cache.remembered(f"{self.name} {self.settings.split_seed} {split}", "labels", "labels", find)
 
-    def cut(self, source: Source) -> Source:
-        wanted = self.settings
-        return cut(source, wanted.val_fraction, wanted.max_images, wanted.split_seed, wanted.fold_and_count)
+    def identify(self, source: Source) -> Source:
+        """Call it before anything asks for the source's identities, or every file is read again."""
+        for images in source.splits().values():
+            files = images.files if isinstance(images, TorchImages) else images
+            if isinstance(files, StoredImages):
+                self._cache.identify(files)
+        return source
 
-    def training_source(self, typed: Collection[str] = ()) -> Source:
-        """`typed` has the keys that must have an effect."""
+    def cut(
+        self, whole: Source, seen: Identities = NO_IDENTITIES, wanted: DatasetSettings | None = None
+    ) -> Source:
+        """With no image on two sides, and none of `seen` in val or test."""
+        wanted = wanted or self.settings
+        seen_at_start = leaks.packed(self.identify(whole), seen) if len(seen) else ""
+        source = self.with_groups(whole, wanted).with_account(seen_at_start=seen_at_start)
+        drops_copies = not wanted.keeps_copies_of(whole)
+        drops_ambiguous = wanted.duplicates == "drop_ambiguous"
+        # A quick trial on a subset reads no other file, so its copies are looked for last.
+        looks_at_all = drops_copies and not wanted.max_images
+        if looks_at_all or wanted.folds:
+            self.identify(source)
+        if looks_at_all:
+            source = leaks.without_copies(source, drops_ambiguous)
+        elif drops_copies:
+            source = leaks.without_held_out_groups(source)
+        # The copies that a published split has between train and test stay.
+        unfit = seen if drops_copies or not len(seen) else np.setdiff1d(seen, source.train.identities)
+        for split in ("val", "test"):
+            source = leaks.without_seen(source, split, unfit)
+        source = _with_val(source, wanted, seen, leaks.copy_sets(source.train) if looks_at_all else None)
+        if not wanted.max_images:
+            return source
+        source = splits.with_at_most(source, wanted.max_images, wanted.split_seed)
+        return leaks.without_copies(self.identify(source), drops_ambiguous) if drops_copies else source
+
+    def with_groups(self, whole: Source, wanted: DatasetSettings) -> Source:
+        is_ignored = wanted.groups is False and whole.account.guessed_groups
+        return replace(whole, groups=None) if is_ignored else whole
+
+    def training_source(
+        self, typed: Collection[str] = (), seen_in: Callable[[Source], Identities] = lambda _: NO_IDENTITIES
+    ) -> Source:
+        """`typed` has the keys that must have an effect. `seen_in` gives what must not be scored."""
         whole = self.read()
         for key, reason in self._idle_keys(whole).items():
             if key in typed:
                 raise UserError(f"{key} has no effect, since {reason}. Leave it out.")
-        source = self.cut(whole)
+        source = self.cut(whole, seen_in(whole))
         if source.account.not_for_training:
             raise UserError(source.account.not_for_training)
         if len(source.classes) < 2 or len(source.train) < 2:
@@ -249,20 +292,37 @@ class DataBuilder:
         if of_weights and of_weights.from_dataset == "float":  # How those were made is not known.
             of_weights = None
         base = of_weights or source.preprocessing or own
-        sample = None if base and is_settled else ImageStatistics(source.train)
-        value_range = wanted.value_range or (base.value_range if base else None)
-        value_range = value_range or (sample.value_range() if sample else None)
-        if not base:
-            assert sample
-            base = sample.preprocessing(value_range)
-        found = wanted.applied_to(
-            replace(base, value_range=value_range, from_dataset=own.from_dataset if own else None)
+        from_dataset = own.from_dataset if own else None
+        if base and is_settled:
+            return wanted.applied_to(replace(base, from_dataset=from_dataset))
+        sample = ImageStatistics(source.train, wanted.channels)
+        levels = wanted.value_range or (base and base.decoding.levels) or self._levels(source.train, sample)
+        sized = (base or sample.preprocessing(levels)).with_levels(levels)
+        found = wanted.applied_to(replace(sized, from_dataset=from_dataset))
+        if sample.bands not in (None, found.channels) and not wanted.channels:
+            raise UserError(
+                f"The images have {sample.bands} bands, but the weights take {found.channels}. Use a model "
+                f"without pretrained weights. For 8-bit images, dataset.channels={found.channels} does "
+                "without the other bands."
+            )
+        if wanted.fit or found.fitting or not sample.loses_much_to(found.shape):
+            return found
+        # A size that came from the data follows the longer side, so that squashing costs no detail.
+        side = None if of_weights or source.preprocessing else sample.longer_side()
+        squashing = replace(wanted, fit="squash", image_size=wanted.image_size or side)
+        return squashing.applied_to(replace(sized, from_dataset=from_dataset))
+
+    def _levels(self, train: Images, sample: ImageStatistics) -> Levels | None:
+        """With any hold-out, so that all cuts of the data share them and their cache."""
+        if not (sample.has_deep_images and isinstance(train, StoredImages)):
+            return None
+        files = train.part_of[0] if train.part_of else train
+        self._cache.identify(files)
+        name = f"{self.name} levels {sample.bands}"
+        (levels,) = self._cache.remembered(
+            name, "levels", files.stamp().hex(), lambda: [measure_levels(files, sample.bands)]
         )
-        if sample and sample.bands not in (None, found.channels):
-            log.warning("The images have %d bands, but the model takes %d.", sample.bands, found.channels)
-        if sample and not wanted.fit:
-            sample.warn_of_cropping(found)
-        return found
+        return levels and as_levels(levels)
 
     def prepare(self, source: Source, preprocessing: Preprocessing, only: str | None = None) -> PreparedData:
         """With files cached, if that is on."""
@@ -276,14 +336,30 @@ class DataBuilder:
             whole = f"{self.name} train, uncut"
             return self._cache.decoded(images, own, preprocessing, whole, needs_the_rest=only != "val")
 
-        splits = {
+        if not only:
+            self.identify(source)
+        used = {
             name: cached(name, images) for name, images in source.splits().items() if only in (None, name)
         }
-        if any(splits[name] is not source.splits()[name] for name in splits):
+        if any(used[name] is not source.splits()[name] for name in used):
             self._cache.prune()
-        if isinstance(train := splits.get("train"), PackedImages):
+        if isinstance(train := used.get("train"), PackedImages):
             for slowness in {container.slowness for container in train.containers} - {""}:
                 log.warning("%s", slowness)
-        return PreparedData(
-            source, splits, preprocessing, source.fingerprint(), self._workers, self._copy_stream
-        )
+        return PreparedData(source, used, preprocessing, self._workers, self._copy_stream)
+
+
+def _with_val(source: Source, wanted: DatasetSettings, seen: Identities, copies: Indices | None) -> Source:
+    try:
+        if wanted.folds:
+            return splits.with_fold(source, wanted.fold or 0, wanted.folds, wanted.split_seed, seen, copies)
+        if wanted.holds_out_of(source):
+            return splits.with_hold_out(source, wanted.val_fraction, wanted.split_seed, seen, copies)
+    except splits.TooFewGroups as error:
+        advice = ""
+        if source.groups is not None and (guessed := source.account.guessed_groups):
+            advice += f" The groups are {guessed}. If they are none, add dataset.groups=false."
+        if copies is not None:
+            advice += " An image's copies count as one, unless you add dataset.duplicates=keep."
+        raise UserError(f"{error}{advice}") from None
+    return source

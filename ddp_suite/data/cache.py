@@ -5,14 +5,14 @@ ends with their shapes, and an index that is removed first and written last: an 
 """
 
 import hashlib
+import itertools
 import json
 import logging
 import math
 import os
 import shutil
-import sys
+import zipfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -23,21 +23,23 @@ import numpy as np
 import psutil
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from ddp_suite.data import pruning
 from ddp_suite.data.decoding import BrokenImage, decode, open_image
+from ddp_suite.data.identity import UNSETTLED, Identities
 from ddp_suite.data.images import Images, Rows, StoredImages
 from ddp_suite.data.preprocessing import Decoding, Preprocessing
 from ddp_suite.data.randomness import Indices
+from ddp_suite.data.threads import map_samples
 from ddp_suite.errors import UserError, counted, some
-from ddp_suite.launch.cores import core_count
 from ddp_suite.runs.files import atomic_write, read_json
 from ddp_suite.runs.locks import holding
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _FORMAT = 2  # Part of every entry's name, so an entry of another format is never opened.
+_NONE_KNOWN: Identities = np.zeros((3, 1), np.uint64)
+_FILES_A_TASK = 256
 
 
 def default_cache_dir() -> Path:
@@ -114,6 +116,21 @@ class Cache:
         """Once the job has opened all its entries, which keeps them."""
         pruning.prune(self.folder, self.limit_bytes)
 
+    def identify(self, files: StoredImages) -> None:
+        """Reads only those that have changed since any job last did. It is kept even if pixels are not."""
+        if "identities" in vars(files):
+            return
+        home = os.path.commonpath([Path(files.path(sample)).absolute().parent for sample in (0, -1)])
+        with suppress(OSError), self._entry(_digest(f"{home} identities")) as index_file:
+            file = index_file.with_suffix(".identities")
+            known = _read_identities(file, self.not_before)
+            if (updated := _identify(files, known)) is not known:
+                with atomic_write(file, is_private=True) as content:
+                    np.savez(content, updated)
+            self._take(file)
+        if "identities" not in vars(files):  # The folder cannot be written.
+            _identify(files, _NONE_KNOWN)
+
     def readable(self, files: StoredImages, name: str) -> Indices:
         """Found before training, so that every rank has the same list."""
         broken = self.remembered(f"{name} broken", "broken", files.stamp().hex(), lambda: find_broken(files))
@@ -187,10 +204,11 @@ class Cache:
     def _open(
         self, files: StoredImages, rows: Indices, name: str, settings: Decoding, may_build: bool
     ) -> Images | None:
-        stamp = files.stamp().hex()
-        name = f"{name} {settings if settings.value_range else settings[:2]}"
+        name = f"{name} {settings if settings.levels else settings[:2]}"
         if not (may_build or (self.folder / f"{_digest(name)}.json").exists()):
             return None
+        self.identify(files)
+        stamp = files.stamp().hex()
         with self._entry(_digest(name)) as index_file:
             if not self._is_whole(index_file, pixels := index_file.with_suffix(".pixels"), stamp):
                 for stale in (index_file, pixels):  # A job that has mapped it reads on.
@@ -228,10 +246,37 @@ def _write_index(file: Path, index: dict[str, Any]) -> None:
         content.write(json.dumps(index).encode())
 
 
+def _read_identities(file: Path, not_before: float) -> Identities:
+    """Three rows: places in rising order, their versions, and their identities."""
+    with suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
+        if file.stat().st_mtime >= not_before:
+            with np.load(file) as stored:
+                return np.asarray(stored["arr_0"])
+    return _NONE_KNOWN
+
+
+def _identify(files: StoredImages, known: Identities) -> Identities:
+    """Sets the files' identities. Returns `known` with what was learnt, or itself if nothing was."""
+    places, versions = files.versions()
+    rows = np.searchsorted(known[0], places).clip(max=known.shape[1] - 1)
+    is_known = (known[0, rows] == places) & (known[1, rows] == versions) & (versions != UNSETTLED)
+    identities = known[2, rows]
+    unknown = np.flatnonzero(~is_known)
+    read = map_samples(files.identity, unknown, "Identifying", _FILES_A_TASK)
+    identities[unknown] = np.fromiter(read, np.uint64, len(unknown))
+    files.identities = identities
+    if not len(unknown):
+        return known
+    both = np.hstack([np.stack([places, versions, identities]), known])
+    return both[:, np.unique(both[0], return_index=True)[1]]
+
+
 def _build(pixels: Path, files: StoredImages, settings: Decoding) -> None:
     shapes = []
     with atomic_write(pixels, is_private=True) as file:
-        for picture in _map_files(lambda sample: decode(files.stored(sample), *settings), files, "Caching"):
+        for picture in map_samples(
+            lambda n: decode(files.stored(n), *settings), range(len(files)), "Caching"
+        ):
             file.write(picture.data)
             shapes.append(picture.shape)
         file.write(np.array(shapes, "<u4").tobytes())
@@ -240,12 +285,13 @@ def _build(pixels: Path, files: StoredImages, settings: Decoding) -> None:
 def find_broken(files: StoredImages) -> list[int]:
     def is_broken(sample: int) -> bool:
         try:
-            decode(files.stored(sample), None, shorter_side=32, value_range=(0, 1))
+            decode(files.stored(sample), None, shorter_side=32, levels=(0, 1))
         except BrokenImage:
             return True
         return False
 
-    return [sample for sample, broken in enumerate(_map_files(is_broken, files, "Checking")) if broken]
+    samples = range(len(files))
+    return list(itertools.compress(samples, map_samples(is_broken, samples, "Checking")))
 
 
 def _estimate_bytes(files: StoredImages, channels: int, decode_size: int | None) -> int:
@@ -255,17 +301,3 @@ def _estimate_bytes(files: StoredImages, channels: int, decode_size: int | None)
             scale = min(1.0, (decode_size or np.inf) / min(image.size))
             pixels.append(math.prod(image.size) * scale**2)
     return int(np.mean(pixels) * channels * len(files))
-
-
-def _map_files(function: Callable[[int], T], files: StoredImages, verb: str) -> Iterator[T]:
-    """In order, a few files at a time, so that results cannot pile up in memory."""
-    threads = core_count()
-    quiet = {} if sys.stderr.isatty() else {"mininterval": 30.0, "maxinterval": 30.0}
-    with (
-        ThreadPoolExecutor(threads) as pool,
-        tqdm(total=len(files), desc=verb, unit="img", delay=1, **quiet) as bar,  # type: ignore[call-overload]
-    ):
-        for start in range(0, len(files), 16 * threads):
-            samples = range(start, min(start + 16 * threads, len(files)))
-            yield from pool.map(function, samples)
-            bar.update(len(samples))

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ddp_suite.data import bands
-from ddp_suite.data.bands import MAX_PIXELS, Bands, Pixels, ValueRange
+from ddp_suite.data.bands import MAX_PIXELS, Bands, Levels, Pixels
 from ddp_suite.data.preprocessing import resize
 from ddp_suite.errors import UserError, import_extra
 
@@ -80,7 +80,9 @@ def reading(name: object) -> Iterator[None]:
 
 
 @contextmanager
-def open_image(stored: Stored, keeps_values: bool = False) -> Iterator[Image.Image | Bands]:
+def open_image(
+    stored: Stored, keeps_values: bool = False, alpha_is_band: bool = False
+) -> Iterator[Image.Image | Bands]:
     """Pillow's image, of which only the header has been read, or else `Bands`.
 
     With `keeps_values`, they are also given where Pillow would lose some depth or a band.
@@ -106,16 +108,16 @@ def open_image(stored: Stored, keeps_values: bool = False) -> Iterator[Image.Ima
                 raise
         if image and image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        found = _bands(image, stream, start) if keeps_values or not image else None
+        found = _bands(image, stream, start, alpha_is_band) if keeps_values or not image else None
         opened = found or image
         assert opened
         yield opened
 
 
-def _bands(image: Image.Image | None, stream: IO[bytes], start: bytes) -> Bands | None:
+def _bands(image: Image.Image | None, stream: IO[bytes], start: bytes, alpha_is_band: bool) -> Bands | None:
     if not image or image.format == "TIFF":
         try:
-            return bands.read_tiff(stream, is_readable_by_pillow=bool(image))
+            return bands.read_tiff(stream, bool(image), alpha_is_band)
         except Image.DecompressionBombError:
             raise
         except Exception as error:  # What tifffile raises differs by its version.
@@ -125,7 +127,9 @@ def _bands(image: Image.Image | None, stream: IO[bytes], start: bytes) -> Bands 
     if image.format == "PNG" and start[24] == 16:  # Its bit depth.
         orientation = _orientation(image)
         stream.seek(0)
-        return bands.read_deep_png(stream.read(), orientation)
+        return bands.read_deep_png(stream.read(), orientation, alpha_is_band)
+    if alpha_is_band and image.mode == "RGBA":
+        return Bands(np.asarray(image), None, _orientation(image))
     return None
 
 
@@ -139,17 +143,25 @@ def channels_of(image: Image.Image | Bands) -> int:
     return 1 if image.mode.partition(";")[0] in _GREY_MODES else 3
 
 
+def alpha_of(image: Image.Image | Bands) -> NDArray[Any] | None:
+    """A colour image's, from 0 to 1."""
+    if isinstance(image, Bands):
+        return image.opacity if channels_of(image) == 3 else None
+    return np.asarray(image.getchannel("A")) / 255 if image.mode == "RGBA" else None
+
+
 def decode(
     stored: Stored,
     channels: int | None,
     shorter_side: int | None = None,
-    value_range: ValueRange | None = None,
+    levels: Levels | None = None,
 ) -> Pixels:
     """Height x width x channels: upright, 8-bit, on white, and shrunk to `shorter_side` if larger."""
-    with open_image(stored, keeps_values=bool(value_range) or channels not in (1, 3)) as image:
+    keeps_values = bool(levels) or channels not in (1, 3)
+    with open_image(stored, keeps_values, alpha_is_band=channels == 4) as image:
         channels = channels or channels_of(image)
         if isinstance(image, Bands):
-            pixels = _from_bands(image, channels, value_range, str(stored))
+            pixels = _from_bands(image, channels, levels, str(stored))
         else:
             pixels = _from_pillow(image, stored, 1 if channels == 1 else 3, shorter_side)
     if pixels.shape[2] != channels:
@@ -204,8 +216,8 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def _from_bands(image: Bands, channels: int, value_range: ValueRange | None, name: str) -> Pixels:
-    pixels = image.pixels(value_range, name)
+def _from_bands(image: Bands, channels: int, levels: Levels | None, name: str) -> Pixels:
+    pixels = image.pixels(levels, name)
     if (turn := _TURNS.get(image.orientation)) is not None:
         pixels = np.dstack(
             [np.array(Image.fromarray(band).transpose(turn)) for band in pixels.transpose(2, 0, 1)]
@@ -215,18 +227,14 @@ def _from_bands(image: Bands, channels: int, value_range: ValueRange | None, nam
     return pixels.repeat(3, axis=2) if (pixels.shape[2], channels) == (1, 3) else np.array(pixels, order="C")
 
 
-def to_pixels(image: Image.Image, channels: int, value_range: ValueRange | None = None) -> Pixels:
+def to_pixels(image: Image.Image, channels: int, levels: Levels | None = None) -> Pixels:
     """An image that someone else has opened, as height x width x channels."""
-    return np.array(_converted(image, channels, "An image", value_range)).reshape(
-        image.height, image.width, -1
-    )
+    return np.array(_converted(image, channels, "An image", levels)).reshape(image.height, image.width, -1)
 
 
-def _converted(
-    image: Image.Image, channels: int, name: str, value_range: ValueRange | None = None
-) -> Image.Image:
+def _converted(image: Image.Image, channels: int, name: str, levels: Levels | None = None) -> Image.Image:
     if _is_deep(image):  # Pillow's own conversion would clip it to white.
-        image = Image.fromarray(bands.eight_bit(np.asarray(image), value_range, name))
+        image = Image.fromarray(bands.eight_bit(np.asarray(image), levels, name))
     picture = _on_white(image)
     mode = "L" if channels == 1 else "RGB"
     return picture if picture.mode == mode else picture.convert(mode)

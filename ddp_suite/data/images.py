@@ -16,12 +16,24 @@ from torch import Tensor
 
 from ddp_suite.data.bands import Pixels
 from ddp_suite.data.decoding import Stored, decode
+from ddp_suite.data.identity import (
+    UNSETTLED,
+    Identities,
+    hashed,
+    hashed_texts,
+    identity_of,
+    identity_of_file,
+    settled_before,
+    status_of,
+)
 from ddp_suite.data.labels import Labels, as_labels, renumbered
 from ddp_suite.data.preprocessing import Pictures, Preprocessing
 from ddp_suite.data.randomness import Draws, Indices
 from ddp_suite.errors import UserError
 
 Kind = TypeVar("Kind", bound="StoredImages")
+_Chosen = TypeVar("_Chosen", bound="Images")
+_MISSING = (-1, 0, 0, 0)
 
 
 class Images:
@@ -52,8 +64,18 @@ class Images:
         return list(map(str, range(len(self))))
 
     def fingerprint(self) -> bytes:
-        """The same for the same data, wherever it lies."""
+        """The same for the same data, wherever it lies. No file is read for it."""
         raise NotImplementedError
+
+    @cached_property
+    def identities(self) -> Identities:
+        """Of each image's content."""
+        raise NotImplementedError
+
+    def _with_known(self, chosen: _Chosen, samples: Indices, *names: str) -> _Chosen:
+        """A selection, with its part of what has been found out about each image."""
+        vars(chosen).update({name: own[samples] for name, own in vars(self).items() if name in names})
+        return chosen
 
 
 class ArrayImages(Images):
@@ -77,7 +99,8 @@ class ArrayImages(Images):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # torch would pickle with more copies.
-        return ArrayImages, (self.pixels.numpy(), self.labels), {"_numbers": self._numbers}
+        known = {name: own for name, own in vars(self).items() if name in ("_numbers", "identities")}
+        return ArrayImages, (self.pixels.numpy(), self.labels), known
 
     def names(self) -> list[str]:
         return super().names() if self._numbers is None else list(map(str, self._numbers))
@@ -91,7 +114,11 @@ class ArrayImages(Images):
     def select(self, samples: Indices) -> "ArrayImages":
         chosen = ArrayImages(self.pixels.index_select(0, torch.from_numpy(samples)), self.labels[samples])
         chosen._numbers = samples if self._numbers is None else self._numbers[samples]
-        return chosen
+        return self._with_known(chosen, samples, "identities")
+
+    @cached_property
+    def identities(self) -> Identities:
+        return np.fromiter(map(identity_of, self.own_pixels().numpy()), np.uint64, len(self))
 
     def fingerprint(self) -> bytes:
         return hashlib.sha256(self.pixels.contiguous().numpy().data).digest()
@@ -129,8 +156,21 @@ class StoredImages(Images):
     def names(self) -> list[str]:
         return list(map(self.path, range(len(self))))
 
+    @cached_property
+    def identities(self) -> Identities:
+        """`Cache.identify` sets them without reading every file again."""
+        return np.fromiter(map(self.identity, range(len(self))), np.uint64, len(self))
+
+    def identity(self, sample: int) -> int:
+        """One that is empty or cannot be read is like no other. Decoding names it."""
+        raise NotImplementedError
+
     def stamp(self) -> bytes:
-        """Changes when any file is touched or moved."""
+        """Changes with any image's content, or with their order."""
+        return hashlib.sha256(self.identities.tobytes()).digest()
+
+    def versions(self) -> tuple[Identities, Identities]:
+        """For each image, a number for where it lies, and one that changes whenever its file may have."""
         raise NotImplementedError
 
     def read(self, samples: Indices, preprocessing: Preprocessing) -> list[Tensor]:
@@ -141,7 +181,7 @@ class StoredImages(Images):
         chosen._places = self._places[samples]
         chosen.labels = self.labels[samples]
         chosen.part_of = None
-        return chosen
+        return self._with_known(chosen, samples, "identities")
 
     def split_off(self: Kind, samples: Indices) -> Kind:
         part = self.select(samples)
@@ -166,38 +206,43 @@ class FileImages(StoredImages):
         chosen = FileImages([], [])
         chosen._places = self._places[samples]
         chosen.labels = self.labels[samples]
-        if "_sizes_and_times" in vars(self):
-            chosen._sizes_and_times = self._sizes_and_times[samples]
-        return chosen
+        return self._with_known(chosen, samples, "identities", "_status")
 
     def fingerprint(self) -> bytes:
-        """Of names and sizes: reading every byte would take as long as an epoch."""
-        return self._digests[0]
-
-    def stamp(self) -> bytes:
-        return self._digests[1]
+        return self._names_and_sizes
 
     @cached_property
-    def _digests(self) -> tuple[bytes, bytes]:
-        fingerprint = hashlib.sha256()
-        stamp = hashlib.sha256()
-        for path, size, changed in zip(self._places, *self._sizes_and_times.T, strict=True):
+    def _names_and_sizes(self) -> bytes:
+        digest = hashlib.sha256()
+        for path, size in zip(self._places, self._status[:, 0].tolist(), strict=True):
             if size >= 0:
-                fingerprint.update(name_and_size(path, size))
-                stamp.update(b"%s %d %d\0" % (path, changed, size))
-        return fingerprint.digest(), stamp.digest()
+                digest.update(name_and_size(path, size))
+        return digest.digest()
+
+    def identity(self, sample: int) -> int:
+        with suppress(OSError):
+            if self._status[sample, 0] > 0:
+                return identity_of_file(self._places[sample])
+        return identity_of(self._places[sample])
+
+    def versions(self) -> tuple[Identities, Identities]:
+        sizes, changed, *_ = self._status.T
+        is_settled = (sizes > 0) & (changed < settled_before())
+        return hashed_texts(self._places), np.where(is_settled, hashed(*self._status.T), np.uint64(UNSETTLED))
 
     @cached_property
-    def _sizes_and_times(self) -> Indices:
+    def _status(self) -> Indices:
         """Asked for once, since a parallel file system is slow to answer for each file."""
         if self.part_of and isinstance(whole := self.part_of[0], FileImages):
-            return whole._sizes_and_times[self.part_of[1]]
-        found = np.full((len(self), 2), -1)
-        for sample, path in enumerate(self._places):
-            with suppress(OSError):  # Decoding names it.
-                status = os.stat(path)  # noqa: PTH116
-                found[sample] = status.st_size, status.st_mtime_ns
-        return found
+            return whole._status[self.part_of[1]]
+        return np.fromiter(map(_status_if_any, self._places), np.dtype((np.int64, 4)), len(self))
+
+
+def _status_if_any(path: bytes) -> tuple[int, int, int, int]:
+    try:
+        return status_of(path)
+    except OSError:  # Decoding names it.
+        return _MISSING
 
 
 def name_and_size(path: bytes, size: int) -> bytes:

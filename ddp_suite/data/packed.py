@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ddp_suite.data.decoding import Member, reading
+from ddp_suite.data.decoding import BrokenImage, Member, reading
+from ddp_suite.data.identity import UNSETTLED, Identities, hashed, identity_of, settled_before, status_of
 from ddp_suite.data.images import StoredImages
 from ddp_suite.data.labels import as_labels
 from ddp_suite.data.preprocessing import Preprocessing
@@ -33,9 +35,22 @@ class Container:
         """`lease` keeps the copy in the cache that it is read from."""
         self._lease = lease
         self.path = Path(path)
-        status = self.path.stat()
-        self.size = status.st_size
-        self.stamp = f"{self.path.absolute()} {status.st_size} {status.st_mtime_ns}"
+        self.size = self.path.stat().st_size
+        self.contents = str(self.path.absolute())
+        self.stamp = ""
+        self.is_settled = True
+        self.depend_on(self.path)
+
+    def choose(self, choice: object) -> None:
+        """For a file whose rows can be read in several ways, as by column."""
+        self.contents += f" {choice}"
+        self.stamp += f" {choice}"
+
+    def depend_on(self, file: Path) -> None:
+        """What is kept of its images is made again when this file changes."""
+        status = status_of(file)
+        self.stamp += f"{file.absolute()} {status}"
+        self.is_settled &= status[1] < settled_before()
 
     def name(self, row: int) -> str:
         return f"{self.path}[{row}]"
@@ -100,6 +115,18 @@ class PackedImages(StoredImages):
             digest.update(container.fingerprint(row))
         return digest.digest()
 
-    def stamp(self) -> bytes:
-        stamps = "\0".join(container.stamp for container in self.containers)
-        return hashlib.sha256(os.fsencode(stamps) + self._places.tobytes()).digest()
+    def identity(self, sample: int) -> int:
+        with suppress(BrokenImage):
+            if len(content := self.stored(sample).content):
+                return identity_of(content)
+        return identity_of(os.fsencode(self.path(sample)))
+
+    def versions(self) -> tuple[Identities, Identities]:
+        def for_each(describe: Callable[[Container], str]) -> Identities:
+            own = [identity_of(os.fsencode(describe(container))) for container in self.containers]
+            return np.array(own, np.uint64)[numbers]
+
+        numbers, rows = self._places.T
+        is_settled = np.array([container.is_settled for container in self.containers])[numbers]
+        versions = np.where(is_settled, for_each(lambda container: container.stamp), np.uint64(UNSETTLED))
+        return hashed(for_each(lambda container: container.contents), rows), versions

@@ -1,10 +1,12 @@
 """A data set as a run uses it: split, cached, and with its preprocessing settled."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
 from ddp_suite.data.augment import Augment
+from ddp_suite.data.bands import describe_levels
 from ddp_suite.data.images import Images
 from ddp_suite.data.labels import class_counts
 from ddp_suite.data.loader import Batch, Loader, choose_workers
@@ -15,6 +17,11 @@ from ddp_suite.data.source import Source
 from ddp_suite.errors import some
 from ddp_suite.runs.logs import wrapped
 
+_FITTINGS = {
+    "squash": "pictures are squashed to keep all of them (dataset.fit=crop keeps the centre)",
+    "pad": "pictures are padded to keep all of them",
+}
+
 
 @dataclass(frozen=True)
 class PreparedData:
@@ -22,7 +29,6 @@ class PreparedData:
     splits: dict[str, Images]
     """The source's, with cached pixels in place of files."""
     preprocessing: Preprocessing
-    fingerprint: str = ""
     workers: int | None = None
     """Loader processes per rank, or None to choose."""
     copy_stream: bool = False
@@ -30,6 +36,14 @@ class PreparedData:
     @property
     def classes(self) -> list[str]:
         return self.source.classes
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.source.fingerprint()
+
+    @cached_property
+    def content_fingerprint(self) -> str:
+        return self.source.content_fingerprint()
 
     def is_cached(self, split: str) -> bool:
         return self.splits[split] is not self.source.splits()[split]
@@ -44,14 +58,18 @@ class PreparedData:
     def account(self) -> list[str]:
         """What was read, in lines for a person."""
         account = self.source.account
-        value_range = self.preprocessing.value_range
         lines = {
             "Classes": some((f"{name} ({count:,})" for name, count in self.class_counts().items()), 10),
             **{f"{split} from": account.origins.get(split) for split in self.splits},
-            "Values": value_range and "{:g} is black and {:g} is white".format(*value_range),
+            "Values": describe_levels(self.preprocessing.decoding.levels),
+            "Shape": _FITTINGS.get(self.preprocessing.fitting or ""),
             "Unused": some(account.unused, 8),
         }
-        return [wrapped(f"  {title}: ", text.split(", "), ", ") for title, text in lines.items() if text]
+        read = [wrapped(f"  {title}: ", text.split(", "), ", ") for title, text in lines.items() if text]
+        return read + self.notes()
+
+    def notes(self) -> list[str]:
+        return [wrapped("  Note: ", note.split(" "), " ") for note in self.source.account.notes]
 
     def loader(
         self, split: str, device: torch.device, cores: int, augment: Augment | None = None, seed: int = 0

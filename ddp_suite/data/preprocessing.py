@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional
 
-from ddp_suite.data.bands import ValueRange
+from ddp_suite.data.bands import Curves, Levels, ValueRange, are_curves, as_levels
 from ddp_suite.data.resampling import FILTERS, resize_boxes
 
 Fitting = Literal["crop", "squash", "pad"]
@@ -29,7 +29,7 @@ class Decoding(NamedTuple):
 
     channels: int
     shorter_side: int | None
-    value_range: ValueRange | None
+    levels: Levels | None
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ class Preprocessing:
     fitting: Fitting | None = None
     """How a picture of another shape is fitted. By default it is cropped."""
     value_range: ValueRange | None = None
-    """Of deep images. Without one, each image's is guessed."""
+    """Of deep images. Without it or `curves`, each image's is guessed."""
+    curves: Curves | None = None
+    """In place of one range that would leave a band few levels."""
 
     def __post_init__(self) -> None:
         """Plain values, since NumPy's would make a checkpoint that cannot be loaded safely."""
@@ -62,11 +64,12 @@ class Preprocessing:
             width=None if self.width in (None, self.size) else int(self.width or 0),
             fitting=None if self.fitting == "crop" else self.fitting,
             value_range=self.value_range and tuple(map(float, self.value_range)),
+            curves=self.curves and as_levels(self.curves),
         )
 
     def as_dict(self) -> dict[str, Any]:
-        """As it is stored. The last four keys stand only where they apply."""
-        optional = ("width", "from_dataset", "fitting", "value_range")
+        """As it is stored. The last five keys stand only where they apply."""
+        optional = ("width", "from_dataset", "fitting", "value_range", "curves")
         return {key: value for key, value in asdict(self).items() if value or key not in optional}
 
     @property
@@ -83,7 +86,12 @@ class Preprocessing:
 
     @property
     def decoding(self) -> Decoding:
-        return Decoding(self.channels, self.decode_size, self.value_range)
+        return Decoding(self.channels, self.decode_size, self.curves or self.value_range)
+
+    def with_levels(self, levels: Levels | None) -> "Preprocessing":
+        if are_curves(levels):
+            return replace(self, value_range=None, curves=levels)
+        return replace(self, value_range=cast(ValueRange | None, levels), curves=None)
 
     def for_colour(self) -> "Preprocessing":
         """Of grey images, for a model that takes three channels."""

@@ -91,7 +91,9 @@ def remove(entry: Path) -> bool:
 
 def _entries(folder: Path) -> dict[Path, os.stat_result]:
     entries = {}
-    for entry in (*folder.glob(f"{_ENTRY}.pixels"), *folder.glob(f"{_ENTRY}.copy")):
+    for entry in (
+        file for kind in ("pixels", "copy", "identities") for file in folder.glob(f"{_ENTRY}.{kind}")
+    ):
         with suppress(OSError):
             entries[entry] = entry.stat()
     return entries

@@ -1,7 +1,7 @@
 """What a data set's `_target_` returns: its classes and splits."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,27 +9,44 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from ddp_suite.data.identity import Identities
 from ddp_suite.data.images import ArrayImages, Images
 from ddp_suite.data.packed import PackedImages
 from ddp_suite.data.preprocessing import Preprocessing
+from ddp_suite.data.randomness import Indices
 from ddp_suite.data.torch_images import TorchImages
 from ddp_suite.errors import UserError
 
 _MOST_BYTES_SENT = 2**31
+Mask = NDArray[np.bool_]
 Split = Images | Dataset[Any]
 
 
 @dataclass(frozen=True)
 class Account:
-    """What a reader has to say about its reading."""
+    """What there is to say about how the data was read and cut."""
 
     origins: dict[str, str] = field(default_factory=dict)
     """Where each split came from."""
     unused: list[str] = field(default_factory=list)
     not_for_training: str = ""
     """Why `train` may only be scored."""
+    notes: tuple[str, ...] = ()
+    """What was done to keep the scores true."""
+    is_standard: bool = False
+    """A published benchmark, whose copies stay."""
+    guessed_groups: str = ""
+    """Where the groups came from, if nobody named them."""
+    guessed_order: bool = False
+    """Whether the classes are numbers that are in the order of text because nobody chose."""
     folded_fingerprint: str | None = None
     """Of the data before a fold was held out, which all its folds share."""
+    folded_content_fingerprint: str | None = None
+    seen_at_start: str = ""
+    """Which images the starting weights had been trained on, as `leaks.packed` gives it."""
+
+
+STANDARD = Account(is_standard=True)
 
 
 @dataclass(init=False)
@@ -44,8 +61,10 @@ class Source:
     """The usual one for this data, or None to have it measured."""
     skipped_files: int
     account: Account
-    groups: NDArray[Any] | None
+    groups: Indices | None
     """Of train's images. A hold-out or a fold takes a group whole."""
+    held_out_groups: dict[int, str]
+    """Those of train's groups that val or test has too, with their names."""
 
     def __init__(
         self,
@@ -57,6 +76,7 @@ class Source:
         skipped_files: int = 0,
         account: Account | None = None,
         groups: Sequence[object] | NDArray[Any] | None = None,
+        held_out_groups: dict[int, str] | None = None,
     ) -> None:
         """With no `classes`, a torch Dataset's are taken from it."""
         # NumPy's strings would make a checkpoint that cannot be loaded safely.
@@ -67,9 +87,10 @@ class Source:
         self.preprocessing = preprocessing
         self.skipped_files = skipped_files
         self.account = account or Account()
-        self.groups = None if groups is None else np.asarray(groups)
-        if self.groups is not None and self.groups.shape != (len(self.train),):
+        self.held_out_groups = held_out_groups or {}
+        if groups is not None and np.shape(groups := np.asarray(groups)) != (len(self.train),):
             raise UserError(f"groups needs one value for each of train's {len(self.train)} images.")
+        self.groups = None if groups is None else _numbered(np.asarray(groups))
 
     def splits(self) -> dict[str, Images]:
         named = {"train": self.train, "val": self.val, "test": self.test}
@@ -90,11 +111,40 @@ class Source:
             self, train=splits["train"], val=splits.get("val"), test=splits.get("test"), groups=groups
         )
 
+    def without(self, split: str, is_lost: Mask) -> "Source":
+        kept = np.flatnonzero(~is_lost)
+        groups = self.groups[kept] if split == "train" and self.groups is not None else self.groups
+        return self.with_splits(
+            {"train": self.train} | self.splits() | {split: self.splits()[split].select(kept)}, groups
+        )
+
+    def noting(self, note: str) -> "Source":
+        return self.with_account(notes=(*self.account.notes, note))
+
+    def with_account(self, **changes: Any) -> "Source":
+        return replace(self, account=replace(self.account, **changes))
+
+    def identities(self) -> Identities:
+        return np.concatenate([images.identities for images in self.splits().values()])
+
     def fingerprint(self) -> str:
+        """Of classes, labels, and files' names and sizes."""
+        return self._digest(lambda images: images.fingerprint())
+
+    def content_fingerprint(self) -> str:
+        return self._digest(lambda images: images.identities.tobytes())
+
+    def _digest(self, describe: Callable[[Images], bytes]) -> str:
         digest = hashlib.sha256(ascii(self.classes).encode())
         for name, images in self.splits().items():
-            digest.update(name.encode() + images.labels.tobytes() + images.fingerprint())
+            digest.update(name.encode() + images.labels.tobytes() + describe(images))
         return digest.hexdigest()[:16]
+
+
+def _numbered(groups: NDArray[Any]) -> Indices:
+    """Small numbers stay, so that they still mean the same in a selection."""
+    is_numbered = groups.dtype == np.int64 and 0 <= groups.min(initial=0) <= groups.max(initial=0) < 2**27
+    return groups if is_numbered else np.unique(groups, return_inverse=True)[1].astype(np.int64)
 
 
 def _as_images(name: str, split: Split) -> Images:

@@ -1,24 +1,21 @@
 """What a sample of the training images says about their size, bands and values."""
 
-import logging
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ddp_suite.data.bands import Bands, Pixels, ValueRange
-from ddp_suite.data.decoding import BrokenImage, channels_of, decode, open_image
+from ddp_suite.data.bands import Bands, Levels, Pixels
+from ddp_suite.data.decoding import BrokenImage, alpha_of, channels_of, decode, open_image
 from ddp_suite.data.images import ArrayImages, Images, StoredImages
 from ddp_suite.data.preprocessing import Preprocessing
 from ddp_suite.data.randomness import Indices
+from ddp_suite.data.torch_images import TorchImages
 from ddp_suite.errors import UserError
 
-log = logging.getLogger(__name__)
 _SAMPLES = 128
 _LARGEST_SIZE = 224
-_FEW_LEVELS = 16
+_LONGEST_TO_CROP = 1.51  # 3:2, and its rounding to whole pixels.
 
 
 def spread_samples(size: int, count: int) -> Indices:
@@ -30,45 +27,49 @@ class _ImageSummary:
     sample: int
     shape: tuple[int, int]
     channels: int
-    levels: NDArray[np.float64] | None = None
-    """A deep image's lowest value, its 1st and 99th percentiles, and its highest."""
+    is_deep: bool = False
+    is_opaque_anywhere: bool | None = None
+    """None unless it is RGB with a fourth band that is tagged as alpha."""
 
 
 class ImageStatistics:
     """A first look, which reads only the header of an ordinary file."""
 
-    def __init__(self, images: Images) -> None:
+    def __init__(self, images: Images, channels: int | None = None) -> None:
+        """`channels` is what the user has asked for."""
         self._images = images
         self._looks = list[_ImageSummary]()
         for sample in spread_samples(len(images), _SAMPLES).tolist():
             if isinstance(images, ArrayImages):
-                _, height, width, channels = images.pixels.shape
-                self._looks.append(_ImageSummary(sample, (height, width), channels))
+                _, height, width, own = images.pixels.shape
+                self._looks.append(_ImageSummary(sample, (height, width), own))
             elif isinstance(images, StoredImages):
-                # A broken one is named when training reaches it.
-                with suppress(BrokenImage), open_image(images.stored(sample), keeps_values=True) as image:
-                    levels = _levels(image.values) if isinstance(image, Bands) and image.is_deep else None
-                    self._looks.append(_ImageSummary(sample, image.size[::-1], channels_of(image), levels))
-        counts = {look.channels for look in self._looks}
-        self.bands = counts.pop() if len(counts) == 1 and not counts & {1, 3} else None
+                with suppress(BrokenImage):  # It is named when training reaches it.
+                    self._looks.append(_look_at(images, sample))
+        shapes = images.shapes if isinstance(images, TorchImages) else [look.shape for look in self._looks]
+        self._shapes = np.array(shapes).reshape(-1, 2)
+        self.has_deep_images = any(look.is_deep for look in self._looks)
+        self.bands = self._band_count(channels)
         """How many all the images have, if they are neither grey nor colour."""
 
-    def value_range(self) -> ValueRange | None:
-        """From the lowest to the highest value of the deep images, if there are any."""
-        deep = np.array([look.levels for look in self._looks if look.levels is not None])
-        if not len(deep):
-            return None
-        black = float(deep.min())
-        white = float(deep.max())
-        if 0 < np.median(deep[:, 2] - deep[:, 1]) < (white - black) * _FEW_LEVELS / 255:
-            log.warning(
-                "The images' values reach from %g to %g, so a typical one keeps under %d grey levels. "
-                "If the extremes do not matter, set dataset.value_range=[%g,%g].",
-                *(black, white, _FEW_LEVELS, np.quantile(deep[:, 1], 0.1), np.quantile(deep[:, 2], 0.9)),
-            )
-        return black, white if white > black else black + 1
+    def _band_count(self, wanted: int | None) -> int | None:
+        """An alpha that is nowhere opaque in most images is a band, such as infrared, in all."""
+        with_four = sum(look.channels == 4 or look.is_opaque_anywhere is False for look in self._looks)
+        alpha_is_band = wanted == 4 or (not wanted and 2 * with_four > len(self._looks))
+        counts = {
+            look.channels + (alpha_is_band and look.is_opaque_anywhere is not None) for look in self._looks
+        }
+        return counts.pop() if len(counts) == 1 and not counts & {1, 3} else None
 
-    def preprocessing(self, value_range: ValueRange | None) -> Preprocessing:
+    def loses_much_to(self, shape: tuple[int, int]) -> bool:
+        """Whether a typical picture is longer than 3:2 against that shape: a crop would lose over a third."""
+        stretch = self._shapes[:, 1] / self._shapes[:, 0] / (shape[1] / shape[0])
+        return bool(len(stretch) and np.median(np.maximum(stretch, 1 / stretch)) > _LONGEST_TO_CROP)
+
+    def longer_side(self) -> int:
+        return min(int(np.median(self._shapes.max(axis=1))), _LARGEST_SIZE)
+
+    def preprocessing(self, levels: Levels | None) -> Preprocessing:
         images = self._images
         pictures = list[Pixels]()
         if isinstance(images, ArrayImages):
@@ -77,36 +78,20 @@ class ImageStatistics:
             for look in self._looks:
                 channels = self.bands or (1 if look.channels == 1 else 3)
                 with suppress(BrokenImage):
-                    pictures.append(
-                        decode(images.stored(look.sample), channels, 2 * _LARGEST_SIZE, value_range)
-                    )
+                    pictures.append(decode(images.stored(look.sample), channels, 2 * _LARGEST_SIZE, levels))
             if not pictures:
                 decode(images.stored(0), None)
         if not pictures:
             raise UserError("A Source with its own kind of Images must state its preprocessing.")
         return measure_pictures(pictures)
 
-    def warn_of_cropping(self, preprocessing: Preprocessing) -> None:
-        if preprocessing.fitting or not self._looks:
-            return
-        shapes = np.array([look.shape for look in self._looks])
-        height, width = preprocessing.shape
-        stretch = shapes[:, 1] / shapes[:, 0] / (width / height)
-        if (kept := np.median(np.minimum(stretch, 1 / stretch))) < 0.5:
-            usual = np.median(shapes, axis=0)
-            log.warning(
-                "Cropping to %dx%d keeps only %.0f%% of a typical image. To keep all of it, set "
-                "dataset.image_size=[%d,%d], dataset.fit=squash or dataset.fit=pad.",
-                *(height, width, 100 * kept, *(usual * min(1, 2 * _LARGEST_SIZE / usual.max())).clip(min=1)),
-            )
 
-
-def _levels(values: NDArray[Any]) -> NDArray[np.float64]:
-    finite = values[np.isfinite(values)]
-    if not finite.size:
-        raise ValueError("none of its values is a number")
-    thinned = finite[:: 1 + finite.size // 10**5].astype(np.float64)
-    return np.array([finite.min(), *np.quantile(thinned, [0.01, 0.99]), finite.max()], np.float64)
+def _look_at(images: StoredImages, sample: int) -> _ImageSummary:
+    with open_image(images.stored(sample), keeps_values=True) as image:
+        is_deep = isinstance(image, Bands) and image.is_deep
+        opacity = alpha_of(image)
+        is_opaque_anywhere = None if opacity is None else bool(opacity.max() >= 1)
+        return _ImageSummary(sample, image.size[::-1], channels_of(image), is_deep, is_opaque_anywhere)
 
 
 def measure_pictures(pictures: list[Pixels]) -> Preprocessing:

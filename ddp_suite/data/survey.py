@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from ddp_suite.data.labels import as_labels, fits
 from ddp_suite.data.preprocessing import Preprocessing
-from ddp_suite.data.randomness import Draws, Indices
+from ddp_suite.data.randomness import Draws, Indices, keeping_random_state
 from ddp_suite.data.source import Source
 from ddp_suite.data.statistics import measure_pictures, spread_samples
 from ddp_suite.data.torch_images import Label, TorchImages, as_picture
@@ -35,6 +35,7 @@ Remember = Callable[[str, Callable[[], list[Label]]], list[Label]]
 class _Probe:
     labels: list[Label]
     preprocessing: Preprocessing
+    shapes: list[tuple[int, int]]
     is_repeatable: bool
     is_random: bool
 
@@ -48,6 +49,7 @@ def survey(source: Source, workers: int, remember: Remember, holds_out: bool) ->
     probes = map_in_workers(lambda number: _probe(datasets[number]), range(len(datasets)), min(workers, 1))
     for images, probe in zip(datasets, list(probes), strict=True):
         images.preprocessing = probe.preprocessing
+        images.shapes = probe.shapes
         images.labels = _labels(images, probe, workers, remember)
         _warn(images, probe, holds_out and images is source.train and "val" not in source.splits())
     floats = [images.name for images in datasets if images.preprocessing.from_dataset == "float"]
@@ -92,7 +94,10 @@ def _probe(images: TorchImages) -> _Probe:
         if len({picture.shape[:2] for picture in pictures}) == 1:  # The Dataset has chosen the size.
             height, width = pictures[0].shape[:2]
             found = replace(found, size=height, width=width, crop_fraction=1)
-    return _Probe(labels, found, is_repeatable=reads_the_same(epoch=0), is_random=not reads_the_same(epoch=1))
+    shapes = [(picture.shape[0], picture.shape[1]) for picture in pictures]
+    return _Probe(
+        labels, found, shapes, is_repeatable=reads_the_same(epoch=0), is_random=not reads_the_same(epoch=1)
+    )
 
 
 def _warn(images: TorchImages, probe: _Probe, gives_val: bool) -> None:
@@ -139,16 +144,34 @@ def _listed_labels(dataset: Any) -> Indices | None:
     for name in ("targets", "labels"):
         with suppress(AttributeError, UserError):
             if len(labels := as_labels(getattr(dataset, name), name)) == len(dataset):
-                return labels
+                return _transformed(dataset, labels)
+    return None
+
+
+def _transformed(dataset: Any, labels: Indices) -> Indices | None:
+    """By its `target_transform`, as torchvision's Datasets have one. None if that takes something else."""
+    if not (transform := getattr(dataset, "target_transform", None)):
+        return labels
+    with suppress(Exception), keeping_random_state():  # The user's code can fail in any way.
+        own, places = np.unique(labels, return_inverse=True)
+        changed = [np.asarray(transform(label)).tolist() for label in own.tolist()]
+        return as_labels(changed, "target_transform")[places] if labels.ndim == 1 else None
     return None
 
 
 def _own_classes(dataset: Any) -> list[str]:
-    """As torchvision's Datasets list them."""
+    """As torchvision's Datasets list them, unless a `target_transform` gives their numbers other meanings."""
     if isinstance(dataset, Subset):
         return _own_classes(dataset.dataset)
     classes = getattr(dataset, "classes", None)
-    return [str(name) for name in classes] if isinstance(classes, list | tuple | np.ndarray) else []
+    if not (isinstance(classes, list | tuple | np.ndarray) and len(classes)):
+        return []
+    numbers = np.arange(len(classes))
+    given = _transformed(dataset, numbers)
+    is_changed = given is not None and not (
+        np.array_equal(given, numbers) or np.array_equal(given, np.eye(len(numbers)))
+    )
+    return [] if is_changed else [str(name) for name in classes]
 
 
 def _match_classes(images: TorchImages, train_classes: list[str]) -> None:

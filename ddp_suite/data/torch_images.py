@@ -3,17 +3,20 @@
 import copy
 import traceback
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+from torchvision.datasets import DatasetFolder
 
-from ddp_suite.data.bands import ValueRange
+from ddp_suite.data.bands import Levels
 from ddp_suite.data.decoding import channels_of, to_pixels
-from ddp_suite.data.images import Images
+from ddp_suite.data.identity import Identities, hashed, identity_of
+from ddp_suite.data.images import FileImages, Images
 from ddp_suite.data.labels import as_labels, fits, renumbered
 from ddp_suite.data.preprocessing import Pictures, Preprocessing
 from ddp_suite.data.randomness import Draws, Indices, Purpose, keeping_random_state, seed_all
@@ -31,6 +34,10 @@ class TorchImages(Images):
     numbers: Indices
     """Our class number for each of the Dataset's own."""
     class_count: int
+    shapes: list[tuple[int, int]]
+    """Of a few of its pictures."""
+    _all_labels: bytes | None = None
+    """A selection's note of what it was taken from."""
 
     def __init__(self, dataset: Any, name: str) -> None:
         kind = type(dataset).__name__
@@ -72,7 +79,7 @@ class TorchImages(Images):
         if odd := [label for label in own_labels if not fits(np.array([label]), len(self.numbers))]:
             raise UserError(f"{self.name} gave the label {odd[0]}, outside 0 to {len(self.numbers) - 1}.")
         pictures = [
-            as_picture(image, self.name, preprocessing.channels, preprocessing.value_range)
+            as_picture(image, self.name, preprocessing.channels, preprocessing.decoding.levels)
             for image in images
         ]
         labels = renumbered(as_labels(own_labels, self.name), self.numbers, self.class_count)
@@ -94,7 +101,24 @@ class TorchImages(Images):
         chosen = copy.copy(self)
         chosen._indices = self._indices[samples]
         chosen.labels = self.labels[samples]
+        chosen._all_labels = self._all_labels or self.labels.tobytes()
+        chosen.files = None if self.files is None else self.files.select(samples)
         return chosen
+
+    @cached_property
+    def files(self) -> FileImages | None:
+        """What it reads, if it is made of torchvision's folders."""
+        paths = _paths(self.dataset)
+        return None if paths is None else FileImages(paths, np.zeros(len(paths)))
+
+    @property
+    def identities(self) -> Identities:
+        """Without files, a sample is known by its place in a Dataset of that name, kind and labels."""
+        if self.files is not None:
+            return self.files.identities
+        kind = f"{self.name} {type(self.dataset).__name__}".encode()
+        whole = identity_of(kind + (self._all_labels or self.labels.tobytes()))
+        return hashed(np.full(len(self), whole, np.uint64), self._indices)
 
     def renumber(self, numbers: Indices, classes: int) -> None:
         super().renumber(numbers, classes)
@@ -107,6 +131,17 @@ class TorchImages(Images):
     def fingerprint(self) -> bytes:
         """Not of pixels: a float transform's last bits differ from one processor to another."""
         return self._indices.tobytes()
+
+
+def _paths(dataset: Any) -> list[str] | None:
+    if isinstance(dataset, Subset):
+        whole = _paths(dataset.dataset)
+        return whole and [whole[index] for index in dataset.indices]
+    if isinstance(dataset, ConcatDataset):
+        parts = list(map(_paths, dataset.datasets))
+        return [path for part in parts for path in part or ()] if all(parts) else None
+    is_listed = isinstance(dataset, DatasetFolder) and len(dataset.samples) == len(dataset)
+    return [sample[0] for sample in dataset.samples] if is_listed else None
 
 
 def _image_and_label(sample: Any, where: str) -> tuple[Any, Label]:
@@ -122,12 +157,10 @@ def _image_and_label(sample: Any, where: str) -> tuple[Any, Label]:
     return image, as_labels([label.tolist() if isinstance(label, Tensor) else label], where)[0].tolist()
 
 
-def as_picture(
-    image: Any, where: str, channels: int | None = None, value_range: ValueRange | None = None
-) -> Tensor:
+def as_picture(image: Any, where: str, channels: int | None = None, levels: Levels | None = None) -> Tensor:
     """Floats as they are, with a first axis of channels. All else as uint8, height x width x channels."""
     if isinstance(image, Image.Image):
-        return torch.from_numpy(to_pixels(image, channels or channels_of(image), value_range))
+        return torch.from_numpy(to_pixels(image, channels or channels_of(image), levels))
     if not isinstance(image, Tensor | np.ndarray) or image.ndim not in (2, 3):
         found = f"{type(image).__name__} {tuple(getattr(image, 'shape', ())) or ''}".strip()
         raise UserError(f"{where} must give a PIL image, or a tensor or array of 2 or 3 axes, not {found}.")

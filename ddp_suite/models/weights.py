@@ -80,8 +80,11 @@ def load_weights(
     origin: str,
     classes: tuple[list[str], list[str]] | None = None,
     may_renew_head: bool = True,
-) -> None:
-    """Everything must fit but the head. `classes` are the weights' and the data's, if both are known."""
+) -> bool:
+    """Everything must fit but the head. Returns whether any of that was kept.
+
+    `classes` are the weights' and the data's, if both are known.
+    """
     own = model.state_dict()
     given = _unwrapped(state, own, origin)
     layers = [last for head in _heads(model) for last in _last_layer(head)]
@@ -101,6 +104,7 @@ def load_weights(
     if any(misfits.values()):
         listed = "; ".join(f"{kind}: {some(keys, 3)}" for kind, keys in misfits.items() if keys)
         raise UserError(f"The weights in {origin} do not fit this model ({listed}).")
+    keeps_head = True
     if classes and classes[0] != classes[1]:
         rows = {name: row for row, name in enumerate(classes[0])}
         shared = [(row, rows[name]) for row, name in enumerate(classes[1]) if name in rows]
@@ -113,7 +117,9 @@ def load_weights(
     elif any(key not in given or given[key].shape != own[key].shape for key in head):
         given |= {key: own[key] for key in head}
         log.info("%s has other classes, so the head is new.", origin)
+        keeps_head = False
     model.load_state_dict(given)
+    return keeps_head
 
 
 def freeze_all_but_head(model: nn.Module) -> nn.Module:

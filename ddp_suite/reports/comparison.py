@@ -10,14 +10,23 @@ from ddp_suite.reports.scores import is_percentage
 from ddp_suite.reports.speed import Speed
 from ddp_suite.reports.verdicts import Verdict, judge
 from ddp_suite.runs.folder import RunFolder
+from ddp_suite.runs.keys import Trait, has_trait
 from ddp_suite.runs.records import Result, higher_is_better, main_metric
+
+
+def _whole_data(result: Result) -> str | None:
+    """The same for all folds."""
+    if folded := result.get("folded_fingerprint"):
+        return folded + (result.get("folded_content_fingerprint") or "")
+    return result.get("data_fingerprint", "") + result.get("content_fingerprint", "") or None
+
 
 USED: dict[str, Callable[[Result], object]] = {
     "precision": lambda result: result["backend"] and result["backend"]["precision"],
     "global batch": lambda result: result.get("batch_size"),
     "per-rank batch": lambda result: result.get("micro_batch_size"),
     "IPEX": lambda result: result["backend"] and result["backend"]["ipex"],
-    "data": lambda result: result.get("folded_fingerprint") or result.get("data_fingerprint"),
+    "data": _whole_data,
 }
 """What a run really used, which its settings may leave open."""
 
@@ -25,8 +34,10 @@ USED: dict[str, Callable[[Result], object]] = {
 class Comparison:
     def __init__(self, folders: Iterable[RunFolder], metric: str | None = None) -> None:
         """`metric` is the one to rank by, as in `val_macro_f1`."""
-        self.runs = [RunSummary.read(folder) for folder in folders]
+        self.runs = _comparable([RunSummary.read(folder) for folder in folders])
         self.keys = _differing_keys([run.settings for run in self.runs])
+        if len({_whole_data(run.result) for run in self.runs}) == 1:  # Then these made no difference.
+            self.keys = [key for key in self.keys if not has_trait(key, Trait.KEPT_ON_RESUME)]
         directions = self._directions()
         wanted = metric or self._usual_metric()
         wanted = wanted if wanted in directions or wanted.startswith("val_") else f"val_{wanted}"
@@ -122,6 +133,15 @@ class Comparison:
     @property
     def unit(self) -> str:
         return "%" if is_percentage(self.metric) else ""
+
+
+def _comparable(runs: list[RunSummary]) -> list[RunSummary]:
+    """Content tells data apart only if every run has recorded it."""
+    if any("data_fingerprint" in run.result and "content_fingerprint" not in run.result for run in runs):
+        for run in runs:
+            run.result.pop("content_fingerprint", None)
+            run.result.pop("folded_content_fingerprint", None)
+    return runs
 
 
 def _differing_keys(settings: list[dict[str, str]]) -> list[str]:

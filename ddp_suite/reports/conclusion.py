@@ -136,7 +136,7 @@ def _machine_effect(comparison: Comparison) -> list[str]:
         if not (runs := row.scored(comparison.figure)):
             break
         recipe = [value for key, value in row.settings.items() if not is_under(key, _MACHINE)]
-        repeats = frozenset((run.settings["seed"], run.result["data_fingerprint"]) for run in runs)
+        repeats = frozenset((run.settings["seed"], run.data) for run in runs)
         first = firsts.setdefault((*recipe, runs[0].result.get("batch_size"), repeats), index)
         if comparison.show(row.mean(comparison.figure) or 0) != comparison.show(
             comparison.rows[first].mean(comparison.figure) or 0

@@ -18,6 +18,11 @@ class RunSummary:
     settings: dict[str, str]
     objective: str | None
 
+    @property
+    def data(self) -> str:
+        """Equal for runs that had the same images on the same sides."""
+        return self.result.get("data_fingerprint", "") + self.result.get("content_fingerprint", "")
+
     @classmethod
     def read(cls, folder: RunFolder) -> "RunSummary":
         config = without_free_keys(folder.read_config())
@@ -99,4 +104,4 @@ class Row:
 
     def data(self, figure: str) -> frozenset[str]:
         """The fingerprints of what it was scored on, one for each fold."""
-        return frozenset(run.result["data_fingerprint"] for run in self.scored(figure))
+        return frozenset(run.data for run in self.scored(figure))

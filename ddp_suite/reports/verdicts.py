@@ -107,7 +107,7 @@ def _twins(rows: list[Row], figure: str) -> list[int | None]:
 def _by_data(row: Row, figure: str) -> dict[str, list[RunSummary]]:
     runs = defaultdict(list)
     for run in row.scored(figure):
-        runs[run.result["data_fingerprint"]].append(run)
+        runs[run.data].append(run)
     return dict(sorted(runs.items()))
 
 

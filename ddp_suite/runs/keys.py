@@ -12,6 +12,8 @@ class Trait(Flag):
     FREE_ON_RESUME = auto()
     NO_EFFECT_ON_RESULTS = auto()
     """So a continued sweep takes a job that differs only in this for the same one."""
+    KEPT_ON_RESUME = auto()
+    """The run's value holds where a resume's command has none."""
     OF_EACH_HOST = auto()
     """A rank keeps its own value."""
     OF_RANK_ZERO = auto()
@@ -26,6 +28,7 @@ class Trait(Flag):
 
 _FREE = Trait.FREE_ON_RESUME
 _INCIDENTAL = Trait.FREE_ON_RESUME | Trait.NO_EFFECT_ON_RESULTS
+_READING = _INCIDENTAL | Trait.KEPT_ON_RESUME
 _PATH = Trait.PATH | Trait.NEVER_SECRET
 _NAME = Trait.TEXT | Trait.NEVER_SECRET
 
@@ -49,7 +52,14 @@ _TRAITS = {
     "dataset.labels": _FREE | Trait.PATH,
     "dataset.columns": _FREE,
     "dataset.class_depth": _FREE,
-    "dataset.classes": _INCIDENTAL,
+    "dataset.classes": _READING,
+    "dataset.duplicates": _READING,
+    "dataset.groups": _READING,
+    "dataset.split_files": _READING,
+    "dataset.eval_as": _READING,
+    "dataset.first_label": _READING,
+    "dataset.label_separator": _READING | Trait.TEXT,
+    "dataset.score_seen": _INCIDENTAL,
     "loader": _INCIDENTAL | Trait.OF_EACH_HOST | Trait.NEVER_SECRET,
     "loader.cache_dir": _PATH,
     "trainer": Trait.NEVER_SECRET,

@@ -65,7 +65,11 @@ class Result(TypedDict, total=False):
     image_counts: dict[str, int]
     skipped_files: int
     data_fingerprint: str
+    content_fingerprint: str
     folded_fingerprint: str | None
+    folded_content_fingerprint: str | None
+    start_weights_hash: str | None
+    seen_at_start: str
     preprocessing: dict[str, Any]
     parameters: int
     train: Metrics | None
@@ -115,3 +119,9 @@ def main_metric(result: Result) -> str:
 def higher_is_better(result: Result) -> dict[str, bool]:
     """For each metric of `val` and `test`. A run that does not say is taken for a classification."""
     return result.get("higher_is_better", {"loss": False, "accuracy": True, "top5_accuracy": True})
+
+
+def has_same_inputs(earlier: Result, now: Result) -> bool:
+    """As far as the earlier run has recorded them."""
+    keys = ("data_fingerprint", "content_fingerprint", "start_weights_hash")
+    return all(earlier.get(key) in (None, now[key]) for key in keys if key in now)  # type: ignore[literal-required]

@@ -95,14 +95,15 @@ def _continued_run(job: Job, wait_seconds: float = 2) -> Job:
             "is gone, and so is previous.pt. Put one back, or start a new run with weights=RUN_DIR."
         )
     if has_checkpoint:
-        job = replace(job, typed=frozenset())
-    if has_checkpoint and (classes := stored["dataset"].get("classes")):  # They may vouch for odd labels.
-        dataset = job.config["dataset"]
-        job = replace(
-            job, config=job.config | {"dataset": dataset | {"classes": dataset.get("classes") or classes}}
-        )
+        job = replace(job, typed=frozenset(), config=_read_as_before(job.config, stored))
     restarts = earlier.get("restarts", 0)
     return replace(job, earlier=earlier, has_checkpoint=has_checkpoint, is_done=is_done, restarts=restarts)
+
+
+def _read_as_before(config: Config, stored: Config) -> Config:
+    names = [key.removeprefix("dataset.") for key in keys_with(Trait.KEPT_ON_RESUME)]
+    unset = [name for name in names if config["dataset"].get(name, "") is None]
+    return config | {"dataset": config["dataset"] | {name: stored["dataset"].get(name) for name in unset}}
 
 
 def _restarted_run(job: Job) -> Job:

@@ -22,7 +22,7 @@ from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.job import Job
 from ddp_suite.runs.keys import Trait, keys_with
 from ddp_suite.runs.outcome import Outcome
-from ddp_suite.runs.records import FORMAT_VERSION, Result, blank_result
+from ddp_suite.runs.records import FORMAT_VERSION, Result, blank_result, has_same_inputs
 
 _NO_EFFECT_ON_RESULTS = keys_with(Trait.NO_EFFECT_ON_RESULTS)
 _HYDRAS_FILES = ("multirun.yaml", "optimization_results.yaml")
@@ -93,8 +93,8 @@ class SweepFolder:
         for digest, folders in by_settings.items():
             write_json(self.launch_folder(launch) / "earlier" / digest, {"folders": folders})
 
-    def folder_for(self, job: Job, launch: str, data_fingerprint: Callable[[], str]) -> RunFolder:
-        """The folder of a run with these very settings and data, or else a free one."""
+    def folder_for(self, job: Job, launch: str, inputs: Callable[[], Result]) -> RunFolder:
+        """The folder of a run with these very settings, data and starting weights, or else a free one."""
         digest = _digest_of_settings(job.config)
         earlier = read_json(self.launch_folder(launch) / "earlier" / digest).get("folders", [])
         # A job that the batch system has queued again finds its own run among these.
@@ -108,8 +108,8 @@ class SweepFolder:
                 is_taken = self._taken_mark(launch, run).exists()
                 if is_taken or _digest_of_settings(run.read_config()) != digest or run.is_held():
                     continue
-                recorded = run.read_result().get("data_fingerprint")
-                if not recorded or recorded == data_fingerprint():
+                recorded = run.read_result()
+                if not recorded.get("data_fingerprint") or has_same_inputs(recorded, inputs()):
                     break
         return run
 

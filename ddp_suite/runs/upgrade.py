@@ -19,6 +19,8 @@ Stored = dict[str, Any]
 _CURRENT = {"format_version": FORMAT_VERSION}
 _METER_SCALE = 2**40
 _FOLDER = "ddp_suite.data.folder"
+_OWN_FORMATS = (_FOLDER, "ddp_suite.data.webdataset", "ddp_suite.data.parquet", "ddp_suite.data.arrays")
+_DATASETS = "ddp_suite.data.torch_datasets"
 
 
 def check_format(path: Path, version: object) -> None:
@@ -46,7 +48,7 @@ def config(path: Path, stored: Config, classes: Callable[[], list[str]]) -> Conf
 def _config_of_format_2(stored: Config, classes: Callable[[], list[str]]) -> Config:
     if "task" not in stored:
         stored = _config_of_second_layout(stored, classes)
-    stored = _without_idle_folder_keys(stored)
+    stored = _read_and_cut_as_it_was(_without_idle_folder_keys(stored), classes)
     if stored.get("from_code"):
         stored = _without_digests_of_reprs(stored)
     # Its secrets still serve this process, unless the user has given new ones.
@@ -71,7 +73,7 @@ def _config_of_second_layout(stored: Config, classes: Callable[[], list[str]]) -
         added["optimizer"] = {"groups": [], "layer_decay": None}
         added["scheduler"] = {"monitor": None}
     if stored.get("dataset", {}).get("_target_") == _FOLDER:
-        added["dataset"] |= _unset_folder_keys() | {"classes": _if_doubtful(classes())}
+        added["dataset"] |= _unset_folder_keys()
     return stored | {name: section | stored.get(name, {}) for name, section in added.items()}
 
 
@@ -89,11 +91,27 @@ def _without_idle_folder_keys(stored: Config) -> Config:
     return stored | {"dataset": {key: value for key, value in dataset.items() if (key, value) not in unset}}
 
 
-def _if_doubtful(classes: list[str]) -> list[str] | None:
-    """Any text was one class. `a|b`, or `Cat` beside `cat`, is now one only if the classes are listed."""
+def _read_and_cut_as_it_was(stored: Config, classes: Callable[[], list[str]]) -> Config:
+    """It looked for no copies, groups or files of splits, and asked nothing about odd labels."""
+    dataset = {"duplicates": "keep", "groups": False, "score_seen": False} | stored.get("dataset", {})
+    target = dataset.get("_target_")
+    if target in _OWN_FORMATS:
+        dataset |= {"eval_as": "val", "first_label": 0, "label_separator": None}
+        dataset["columns"] = dataset["columns"] | {"split_order": None}
+    if target == _FOLDER:
+        dataset["split_files"] = False
+    if target in (*_OWN_FORMATS, _DATASETS) and dataset.get("classes") in (None, "numeric"):
+        is_multilabel = stored["task"].get("_target_") != CLASSIFICATION
+        if target == _DATASETS or is_multilabel or _are_doubtful(classes()):
+            dataset["classes"] = classes() or None
+    return stored | {"dataset": dataset}
+
+
+def _are_doubtful(classes: list[str]) -> bool:
+    """Any text was one class. `a|b`, `NA`, or `Cat` beside `cat`, is now one only if it is listed."""
     spellings = {re.sub(r"[.,]0+$", "", name.casefold()) for name in classes}
-    is_doubtful = len(spellings) < len(classes) or re.search(r"[|;,\[]", "".join(classes))
-    return classes if is_doubtful else None
+    odd = r"(?i)[|;,\[{ ]|^(-\d+|\W+|na|none|null|unlabell?ed)$"
+    return len(spellings) < len(classes) or any(re.search(odd, name) for name in classes)
 
 
 def _without_digests_of_reprs(stored: Config) -> Config:

@@ -39,7 +39,7 @@ def dataset(config: Config, result: Result) -> DatasetInput:
     is_users_own = "columns" in config["dataset"]  # Then the option names only its format.
     described = Dataset(
         name=(Path(root).name if is_users_own else name)[:250] or name,
-        digest=result["data_fingerprint"],
+        digest=result.get("content_fingerprint") or result["data_fingerprint"],
         source_type="local",
         source=json.dumps({"uri": root}),
         profile=json.dumps({"num_rows": sum(result["image_counts"].values()), **result["image_counts"]}),

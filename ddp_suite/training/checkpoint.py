@@ -60,6 +60,9 @@ class Checkpoint(TypedDict, total=False):
     config: Config
     preprocessing: dict[str, Any]
     data_fingerprint: str
+    content_fingerprint: str
+    seen: Tensor
+    seen_at_start: str
     precision: str
     record: Record
     training: TrainingState

@@ -4,11 +4,12 @@ import copy
 import logging
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ddp_suite.backends import Backend
@@ -33,6 +34,7 @@ from ddp_suite.training.callback import Callback, Monitoring, check_hooks
 from ddp_suite.training.checkpoint import Checkpoint
 from ddp_suite.training.optimizers import OptimizerFactory, task_parameters
 from ddp_suite.training.schedules import Schedule, ScheduleSettings
+from ddp_suite.training.seen import Ancestry, listed_in
 from ddp_suite.training.settings import TrainerSettings
 from ddp_suite.training.sync import GradientSync
 
@@ -51,6 +53,14 @@ class Components:
     callbacks: dict[str, Callback]
     settings: TrainerSettings
     seed: int
+    ancestry: Ancestry = field(default_factory=lambda: Ancestry.of(Checkpoint()))
+
+    @cached_property
+    def seen(self) -> Tensor:
+        """All that the weights will have been trained on, as a checkpoint holds it."""
+        return torch.from_numpy(
+            np.union1d(self.ancestry.seen, self.data.source.train.identities).view(np.int64)
+        )
 
     @property
     def parameter_count(self) -> int:
@@ -140,6 +150,7 @@ class Components:
         """To resume from it. Under weight averaging, the ones that train are not its `model`."""
         self.model.load_state_dict(checkpoint["training"].get("model", checkpoint["model"]))
         self.task.load_state_dict(checkpoint.get("task", self.task.state_dict()))
+        self.ancestry.seen = listed_in(checkpoint)
 
     def check(self, job: Job, backend: Backend, ranks: int) -> None:
         """What needs the data and the model at hand. It also settles the layout and the precision."""

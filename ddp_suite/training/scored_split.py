@@ -1,35 +1,26 @@
 """Choosing the labelled split on which a trained model is scored."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from ddp_suite.data import Preprocessing, Source
+from ddp_suite.data import Preprocessing, Source, leaks, splits
 from ddp_suite.data.builder import DataBuilder
+from ddp_suite.data.identity import NO_IDENTITIES
 from ddp_suite.data.images import Images
 from ddp_suite.data.labels import class_counts
 from ddp_suite.data.prepared import PreparedData
-from ddp_suite.data.splits import cut
 from ddp_suite.errors import UserError, some
 from ddp_suite.runs.logs import log
 from ddp_suite.training.checkpoint import Checkpoint
+from ddp_suite.training.seen import seen_by
 
 
 def split_to_score(
     builder: DataBuilder, whole: Source, checkpoint: Checkpoint, split: str | None, inherits_subset: bool
 ) -> tuple[str, PreparedData]:
     """By default the last one. Its labels are numbered as the checkpoint's classes are."""
-    wanted = builder.settings
-    source = builder.cut(whole)
-    is_other_data = source.fingerprint() != checkpoint["data_fingerprint"]
-    if is_other_data and wanted.root != checkpoint["config"]["dataset"].get("root"):
-        # New images: none needs holding out, and the run's subset was one of other data.
-        held_out = wanted.val_fraction if split or whole.test else 0
-        fold = wanted.fold_and_count if split or not checkpoint["data_fingerprint"] else None
-        source = cut(whole, held_out, None if inherits_subset else wanted.max_images, wanted.split_seed, fold)
-    split = split or list(source.splits())[-1]
-    if split not in source.splits():
-        raise UserError(f"The data has no {split} split, only {some(source.splits())}.")
-    if is_other_data and checkpoint["data_fingerprint"] and split == "val" and not whole.val:
-        log.warning("The data or its cut has changed, so this hold-out may have images that were trained on.")
+    split, source = _unseen_split(builder, whole, checkpoint, split, inherits_subset)
     stored = Preprocessing(**checkpoint["preprocessing"])
     preprocessing = builder.preprocessing(source, stored, is_settled=True)
     if stored.from_dataset == "float" and preprocessing.from_dataset != "float":
@@ -37,8 +28,74 @@ def split_to_score(
             "The model was trained on a Dataset's own floats. Give it one with that transform: dataset=torch."
         )
     data = builder.prepare(source, preprocessing, only=split)
+    for note in data.notes():
+        log.info("%s", note)
     _renumber(data.splits[split], source.classes, checkpoint["classes"])
     return split, data
+
+
+def _unseen_split(
+    builder: DataBuilder, whole: Source, checkpoint: Checkpoint, split: str | None, inherits_subset: bool
+) -> tuple[str, Source]:
+    """The run's own cut if this is its data. Otherwise none that it trained on, unless asked."""
+    if own := _cut_of_run(builder, whole, checkpoint):
+        return _existing(split, own), own
+    wanted = builder.settings
+    if wanted.root != checkpoint["config"]["dataset"].get("root"):
+        # New images: none needs holding out, and the run's subset was one of other data.
+        wanted = replace(wanted, max_images=None if inherits_subset else wanted.max_images)
+        if not (split or whole.test):
+            wanted = replace(wanted, val_fraction=0)
+        if not split and checkpoint["data_fingerprint"]:
+            wanted = replace(wanted, folds=None, fold=None)
+    holds_out = wanted.holds_out_of(whole) and (split == "val" or not (split or whole.test))
+    scores_all = split == "train" or wanted.score_seen
+    seen = NO_IDENTITIES if scores_all else seen_by(checkpoint, builder, whole, holds_out)
+    if len(seen):
+        whole = builder.with_groups(builder.identify(whole), wanted)
+    if holds_out and leaks.seen_in_train(whole, seen).any():
+        split = "val"
+        source = splits.with_unseen_as_val(whole, seen)
+    elif holds_out or split == "train":
+        source = builder.cut(whole, wanted=wanted)
+    else:  # Nothing is trained, so train's copies and groups do not matter.
+        split = _existing(split, whole)
+        source = leaks.without_seen(whole, split, seen)
+    if (split := split or "val") not in source.splits():
+        raise UserError(
+            f"The weights were trained on all the images that would be scored as {split}. "
+            "To score them all the same, add dataset.score_seen=true."
+        )
+    return split, splits.with_at_most(
+        source, wanted.max_images, wanted.split_seed
+    ) if wanted.max_images else source
+
+
+def _cut_of_run(builder: DataBuilder, whole: Source, checkpoint: Checkpoint) -> Source | None:
+    if not checkpoint["data_fingerprint"]:
+        return None
+    earlier = checkpoint.get("seen_at_start")
+    try:
+        source = builder.cut(
+            whole, leaks.unpacked(builder.identify(whole), earlier) if earlier else NO_IDENTITIES
+        )
+    except UserError:  # Other data may not allow that cut.
+        return None
+    if source.fingerprint() != checkpoint["data_fingerprint"]:
+        return None
+    if whole.account.is_standard or "content_fingerprint" not in checkpoint:  # This spares reading ImageNet.
+        return source
+    return (
+        source
+        if builder.identify(source).content_fingerprint() == checkpoint["content_fingerprint"]
+        else None
+    )
+
+
+def _existing(split: str | None, source: Source) -> str:
+    if split and split not in source.splits():
+        raise UserError(f"The data has no {split} split, only {some(source.splits())}.")
+    return split or list(source.splits())[-1]
 
 
 def _renumber(images: Images, classes: list[str], trained_classes: list[str]) -> None:

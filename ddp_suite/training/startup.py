@@ -14,7 +14,7 @@ from ddp_suite.runs.environment import describe_environment
 from ddp_suite.runs.files import read_json, write_json
 from ddp_suite.runs.job import Job
 from ddp_suite.runs.logs import log, wrapped
-from ddp_suite.runs.records import Result, blank_result
+from ddp_suite.runs.records import Result, blank_result, has_same_inputs
 from ddp_suite.tasks import Task
 from ddp_suite.training.checkpoint import Checkpoint
 from ddp_suite.training.components import Components
@@ -34,7 +34,7 @@ _KEPT_WITHOUT_A_CHECKPOINT = (
 
 
 def check_same_data(job: Job, components: Components) -> None:
-    if components.data.fingerprint != job.earlier["data_fingerprint"]:
+    if not has_same_inputs(job.earlier, _fingerprints(components)):
         raise UserError(
             f"Cannot resume: the data in {job.config['dataset']['root']} is not what this run was trained "
             f"on. Its images, labels or classes differ (then {job.earlier['image_counts']}, now "
@@ -42,11 +42,17 @@ def check_same_data(job: Job, components: Components) -> None:
         )
 
 
+def _fingerprints(components: Components) -> Result:
+    data = components.data
+    return {"data_fingerprint": data.fingerprint, "content_fingerprint": data.content_fingerprint}
+
+
 def first_result(job: Job, components: Components, runtime: Runtime, checkpoint: Checkpoint | None) -> Result:
     name = job.run_name(f"{runtime.world.size}x{runtime.device.type}")
     earlier: Any = {k: v for k, v in job.earlier.items() if checkpoint or k in _KEPT_WITHOUT_A_CHECKPOINT}
     result: Result = blank_result() | {"started": job.started, "sweep_id": job.sweep_id, "name": name}
     result["history"] = {key: [] for key in _usual_metrics(components.task)}
+    result["start_weights_hash"] = components.ancestry.weights_hash
     result |= earlier
     if checkpoint:
         result["resumed_at_steps"] = [*result["resumed_at_steps"], checkpoint["step"]]
@@ -146,13 +152,15 @@ def describe_run(components: Components, runtime: Runtime) -> Result:
         "micro_batch_size": -(-order.batch_size // components.micro_batches_per_step(ranks)),
         "parameters": components.parameter_count,
         "preprocessing": data.preprocessing.as_dict(),
-        "data_fingerprint": data.fingerprint,
+        **_fingerprints(components),
+        "seen_at_start": data.source.account.seen_at_start,
         "skipped_files": data.source.skipped_files,
         "image_counts": data.image_counts(),
         "main_metric": components.task.main_metric,
         "monitor": picker.monitor if picker else None,
         "higher_is_better": components.higher_is_better,
         "folded_fingerprint": data.source.account.folded_fingerprint,
+        "folded_content_fingerprint": data.source.account.folded_content_fingerprint,
     }
 
 

@@ -32,14 +32,14 @@ def stamps(folder):
     return {
         path: path.stat().st_mtime_ns
         for path in folder.rglob("*")
-        if path.suffix != ".lock" and path.is_file()
+        if path.suffix not in (".lock", ".identities") and path.is_file()
     }
 
 
 def test_cache_and_workers_change_no_bit_and_the_data_is_not_touched(shell, photos):
     before, cache = stamps(photos), shell.folder / "cache"
     direct = shell.train(*FOLDER, "loader.cache=false", into="direct")
-    assert not cache.exists()
+    assert not list(cache.rglob("*.pixels"))
     assert "train: 16 images, cached" in shell.run("prepare", *FOLDER, "backend=xpu_ccl").output
     prepared = stamps(cache)
     assert shell.train(*FOLDER, "loader.workers=2").bits() == direct.bits()
@@ -242,5 +242,5 @@ def test_what_is_cached_is_for_its_owner_alone(tmp_path):
     cache.decoded(files, "train", data.Preprocessing(8, (0,), (1,)))
     kept = [cache.folder, *(file for file in cache.folder.iterdir() if file.suffix != ".lock")]
     assert {(file.suffix, file.stat().st_mode & 0o077) for file in kept} == {
-        (suffix, 0) for suffix in ("", ".copy", ".json", ".pixels")
+        (suffix, 0) for suffix in ("", ".copy", ".identities", ".json", ".pixels")
     }

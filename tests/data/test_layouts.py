@@ -30,7 +30,7 @@ def write(root, patterns, tables=None):
     for name in (name for pattern in patterns.split() for name in expanded(pattern.replace("~", " "))):
         for file in [name] if re.search(r"\.(png|xml)$", name) else [f"{name}/1.png", f"{name}/2.png"]:
             (root / file).parent.mkdir(parents=True, exist_ok=True)
-            (root / file).write_bytes(_png.getvalue())
+            (root / file).write_bytes(_png.getvalue() + file.encode())  # No two are copies.
     for name, text in (tables or {}).items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(text if isinstance(text, bytes) else text.replace("\\", "\n").encode())
@@ -128,14 +128,11 @@ DOUBTFUL = {
     "samples beside the data": ("data/{cat,dog} samples", {}, {"train": TWO}),
     "several data sets": ("a/train/{cat,dog} b/{x,y}", {}, {"train": TWO}),
     "a test folder among classes": ("{control,test}", {}, {"train": "control2 test2"}),
-    "lists that hold images out": (
-        "images/{cat,dog}",
-        {"meta/train.txt": "cat/1\\dog/1", "meta/test.txt": "cat/2\\dog/2"},
-        {"train": "cat1 dog1", "test": "cat1 dog1"},
-    ),
-    "a column that holds images out": (
+    "a table that holds images out": (
         "{cat,dog}",
-        {"splits.csv": "path,usage\\cat/1.png,Training\\dog/1.png,Training\\dog/2.png,PublicTest"},
+        {
+            "all.csv": "path,label,usage\\cat/1.png,cat,Training\\dog/1.png,dog,Training\\dog/2.png,dog,PublicTest"
+        },
         {"train": "cat1 dog1", "test": "dog1"},
     ),
 }
@@ -265,12 +262,6 @@ def test_what_a_table_leaves_unclear_is_refused(tmp_path, table, columns, cause)
         data.folder(write(tmp_path, "in", {"labels.csv": table}), columns=columns)
 
 
-@pytest.mark.parametrize("label", ["NA", "?", "cat dog"])
-def test_a_label_that_may_be_no_class_gets_a_warning(tmp_path, caplog, label):
-    data.folder(write(tmp_path, "{1,2,3}.png", {"labels.csv": f"{ROWS}\\3.png,{label}"}))
-    assert label in caplog.text and "is taken as" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("encoding", "names"),
     [("cp1251", ["кошка", "собака"]), ("gbk", ["狗", "猫"]), ("cp932", ["いぬ", "ねこ"])],
@@ -335,10 +326,10 @@ def test_links_file_no_image_under_another_class(tmp_path):
         data.folder(root)
 
 
-def test_the_order_of_classes(tmp_path, caplog):
+def test_the_order_of_classes(tmp_path):
     root = write(tmp_path / "data", "{0,1,2,10}")
     assert data.folder(root).classes == ["0", "1", "10", "2"]
-    assert follow(root, caplog.messages[-1]).classes == ["0", "1", "2", "10"]
+    assert data.folder(root, classes="numeric").classes == ["0", "1", "2", "10"]
     (tmp_path / "names.txt").write_text("\n".join("abcdefghijk"))
     for classes, last in ((["10", "2", "1", "0"], 0), (str(tmp_path / "names.txt"), 10)):
         images = data.folder(root, classes=classes).train
@@ -401,10 +392,12 @@ def test_a_list_of_tables_on_the_command_line_takes_its_splits_from_their_folder
 
 
 def test_a_list_that_names_a_lost_file_still_holds_the_others_out(tmp_path):
-    with pytest.raises(UserError, match="holds out 1 image"):
-        data.folder(write(tmp_path, "{cat,dog}", {"test.txt": "cat/1.png\\cat/gone.png"}))
+    source = data.folder(write(tmp_path, "{cat,dog}", {"test.txt": "cat/1.png\\cat/gone.png"}))
+    assert counts(source) == {"train": "cat1 dog2", "test": "cat1"}
 
 
-def test_images_in_a_format_that_is_not_read_are_counted(tmp_path, caplog):
-    source = data.folder(write(tmp_path, "{cat,dog}", {"bird/1.dcm": "", "cat/3.dcm": ""}))
-    assert source.account.unused == ["2 .dcm files"] and "2 .dcm files" in caplog.text
+def test_images_in_a_format_that_is_not_read_are_counted_and_lose_no_class(tmp_path, caplog):
+    with pytest.raises(UserError, match="bird may be a class") as refusal:
+        data.folder(write(tmp_path, "{cat,dog}", {"bird/1.dcm": "", "cat/3.dcm": ""}))
+    assert follow(tmp_path, str(refusal.value)).account.unused == ["2 .dcm files"]
+    assert "2 .dcm files" in caplog.text

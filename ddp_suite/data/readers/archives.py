@@ -6,6 +6,7 @@ import lzma
 import os
 import posixpath
 import shutil
+import struct
 import tarfile
 import zipfile
 import zlib
@@ -18,15 +19,17 @@ import numpy as np
 
 from ddp_suite.data.cache import Cache
 from ddp_suite.data.decoding import Member, reading
+from ddp_suite.data.identity import identity_of
 from ddp_suite.data.images import name_and_size
 from ddp_suite.data.labels import Labels
 from ddp_suite.data.packed import MOST_IMAGE_BYTES, Container, PackedImages, read_span
 from ddp_suite.data.pruning import Lease
-from ddp_suite.data.readers.listing import DEEPEST, Folder, is_visible
+from ddp_suite.data.readers.listing import DEEPEST, IMAGE_SUFFIXES, Folder, is_visible
 from ddp_suite.errors import UserError
 
 _UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _UTF8_NAMES = 0x800
+_UNICODE_PATH = 0x7075
 Span = tuple[str, int, int]
 """A member's name, where it starts, and its size."""
 
@@ -53,6 +56,7 @@ class Members(Container):
         super().__init__(path, lease)
         self._names = np.array([os.fsencode(name) for name, _, _ in spans], dtype=bytes)
         self._spans = np.array([span[1:] for span in spans], dtype=np.int64).reshape(-1, 2)
+        self.choose(identity_of(self._spans))  # A shard's samples may have several images.
 
     def name(self, row: int) -> str:
         return f"{self.path}/{os.fsdecode(self._names[row])}"
@@ -107,12 +111,45 @@ def plain_tar(path: Path, cache: Cache) -> Path:
 
 
 def tar_spans(plain: Path) -> list[Span]:
-    """Raises TarError for a file that ends early, which tarfile alone may take for a shorter one."""
-    with plain.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
-        members = archive.getmembers()
-        file.seek(archive.offset)
-        if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise tarfile.TarError(f"it has no proper end after {len(members):,} files")
+    return [span for part in _tar_parts(plain) for span in part]
+
+
+def _tar_parts(plain: Path) -> Iterator[list[Span]]:
+    """Of each of the tars that `cat` has joined. tarfile stops after the first.
+
+    Raises TarError for a file that ends early, which tarfile alone may take for a shorter one.
+    """
+    with plain.open("rb") as file:
+        while True:
+            with tarfile.open(fileobj=file, mode="r:") as archive:
+                members = archive.getmembers()
+                file.seek(archive.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.TarError(f"it has no proper end after {len(members):,} files")
+            yield _member_spans(members)
+            while (block := file.read(tarfile.BLOCKSIZE)) and not any(block):
+                pass
+            if not block:
+                return
+            file.seek(-len(block), os.SEEK_CUR)
+
+
+def _folder_spans(plain: Path) -> list[Span]:
+    """Unpacking joined tars would lose an image for each name that two of them share."""
+    spans: list[Span] = []
+    names = set[str]()
+    for part in _tar_parts(plain):
+        own = {posixpath.normpath(name) for name, _, _ in part if name.lower().endswith(IMAGE_SUFFIXES)}
+        if twice := own & names:
+            raise ValueError(
+                f"it is several tars joined, and two of them have {min(twice)}. Unpack them apart"
+            )
+        names |= own
+        spans += part
+    return spans
+
+
+def _member_spans(members: list[tarfile.TarInfo]) -> list[Span]:
     by_name = {posixpath.normpath(member.name): member for member in members if member.isreg()}
     spans = []
     for member in members:
@@ -137,16 +174,25 @@ def _zip_spans(path: Path) -> list[Span]:
         members = [(number, member) for number, member in enumerate(file.infolist()) if not member.is_dir()]
     if any(member.flag_bits & 1 for _, member in members):
         raise ValueError("it has a password. Unpack it")
+    return [(_zip_name(member).replace("\\", "/"), number, member.file_size) for number, member in members]
 
-    def name(member: zipfile.ZipInfo) -> str:
-        """macOS writes UTF-8 without saying so."""
-        text = member.filename
-        if not member.flag_bits & _UTF8_NAMES:
-            with suppress(UnicodeError):
-                text = text.encode("cp437").decode()
-        return text.replace("\\", "/")
 
-    return [(name(member), number, member.file_size) for number, member in members]
+def _zip_name(member: zipfile.ZipInfo) -> str:
+    """From the name as it is stored, since only Python 3.12 and later read the Unicode path field."""
+    name = member.orig_filename
+    if member.flag_bits & _UTF8_NAMES:
+        return name
+    stored = name.encode("cp437")
+    extra = member.extra
+    while len(extra) >= 4:
+        kind, size = struct.unpack_from("<HH", extra)
+        # A checksum of another name means that the file was renamed since.
+        if kind == _UNICODE_PATH and size > 5 and extra[4:9] == struct.pack("<BI", 1, zlib.crc32(stored)):
+            return extra[9 : 4 + size].decode(errors="replace")
+        extra = extra[4 + size :]
+    with suppress(UnicodeError):  # macOS writes UTF-8 without saying so.
+        return stored.decode()
+    return name
 
 
 class _ArchiveFolder(Folder):
@@ -183,7 +229,7 @@ def open_archive(path: Path, cache: Cache) -> Folder:
             raise UserError(f"dataset.root={path} is not a folder, a zip or a tar. Point it at the images.")
         else:
             spans = cache.remembered(
-                f"{path.absolute()} tar", "spans", Container(path).stamp, lambda: tar_spans(plain)
+                f"{path.absolute()} tar", "spans", Container(path).stamp, lambda: _folder_spans(plain)
             )
             members = Tar(path, spans, plain, cache.lease)
     rows: dict[str, int] = {}

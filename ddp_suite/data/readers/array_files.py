@@ -1,7 +1,9 @@
-"""The arrays in .npz, .npy and HDF5 files, and reading their rows where they lie."""
+"""The arrays in .npz, .npy, HDF5 and MATLAB files, and reading their rows where they lie."""
 
+import re
 import shutil
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -24,6 +26,10 @@ class Array:
     key: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    other_files: tuple[Path, ...] = ()
+    """Those that an HDF5 file's link or virtual array leads to."""
+    axes: tuple[int, ...] | None = None
+    """Of a MATLAB file's array, in the order of `shape`."""
 
     @property
     def name(self) -> str:
@@ -37,18 +43,24 @@ class Array:
         return f"{self.name} {self.shape}"
 
     def load(self) -> Any:
-        """Whole only from an .npz."""
-        return _load(self.path, self.key)
+        """Whole only from an .npz or a MATLAB file before version 7.3."""
+        return _load(self.path, self.key, self.axes)
 
 
-def _load(path: Path, key: str) -> Any:
+def _load(path: Path, key: str, axes: tuple[int, ...] | None = None) -> Any:
+    if axes:
+        return np.transpose(_matlab_variable(path, key), axes)
     if not key:
         return np.load(path, mmap_mode="r")
     if path.suffix.lower() == ".npz":
         with np.load(path) as file:
             return file[key]
+    return _open_hdf5(path)[key]
+
+
+def _open_hdf5(path: Path) -> Any:
     # Without locks, which Lustre and read-only mounts may lack.
-    return import_extra("h5py", "hdf5").File(path, "r", locking=False)[key]
+    return import_extra("h5py", "hdf5").File(path, "r", locking=False)
 
 
 def list_arrays(path: Path) -> list[Array]:
@@ -71,22 +83,95 @@ def list_arrays(path: Path) -> list[Array]:
                 return [
                     from_header(n[:-4], archive.open(n)) for n in archive.namelist() if n.endswith(".npy")
                 ]
-        top = _load(path, "/")
-        keys = list[str]()
-        top.visit(keys.append)
-        return [
-            Array(path, key, top[key].shape, top[key].dtype)
-            for key in keys
-            if getattr(top[key], "shape", None)
-        ]
+        if path.suffix.lower() == ".mat":
+            return _matlab_arrays(path)
+        return list(_hdf5_arrays(path, _open_hdf5(path)))
+
+
+def _hdf5_arrays(path: Path, group: Any, prefix: str = "", met: set[Any] | None = None) -> Iterator[Array]:
+    """Each once, and through links to other files, which h5py's own `visit` passes over."""
+    met = {group.id} if met is None else met
+    links = {name: group.get(name, getlink=True) for name in sorted(group)}
+    for name in sorted(
+        links, key=lambda name: hasattr(links[name], "path")
+    ):  # An array's own name comes first.
+        if (inner := group.get(name)) is None and hasattr(links[name], "filename"):
+            raise ValueError(f"{prefix}{name} links to {links[name].filename}, which is missing or lacks it")
+        if inner is None or inner.id in met:
+            continue
+        met.add(inner.id)
+        if hasattr(inner, "keys"):
+            yield from _hdf5_arrays(path, inner, f"{prefix}{name}/", met)
+        elif getattr(inner, "shape", None):
+            home = Path(inner.file.filename)
+            sources = (
+                {home.parent / own.file_name for own in inner.virtual_sources()}
+                if inner.is_virtual
+                else set()
+            )
+            if missing := [file for file in sources if not file.exists()]:  # It would be read as zeros.
+                raise ValueError(f"{prefix}{name} is made of {missing[0]}, which is missing")
+            yield Array(
+                path,
+                prefix + name,
+                inner.shape,
+                inner.dtype,
+                tuple(sorted({home, *sources} - {path, home.parent})),
+            )
+
+
+def _is_hdf5(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(10) == b"MATLAB 7.3"
+
+
+def _matlab_variable(path: Path, key: str) -> NDArray[Any]:
+    """With its axes as MATLAB shows them."""
+    from scipy.io import loadmat
+
+    if _is_hdf5(path):
+        return np.transpose(_open_hdf5(path)[key][()])
+    return np.asarray(loadmat(str(path), variable_names=[key])[key])
+
+
+def _matlab_arrays(path: Path) -> list[Array]:
+    """Those of numbers, with the images along the first axis. MATLAB has them along the last."""
+    from scipy.io import whosmat
+
+    if _is_hdf5(path):
+        listed = [(own.key, own.shape[::-1], own.dtype.name) for own in _hdf5_arrays(path, _open_hdf5(path))]
+    else:
+        try:
+            listed = whosmat(str(path))
+        except Exception as error:  # A damaged file can fail in any way.
+            raise ValueError(f"it is damaged, or no MATLAB file ({error})") from error
+    listed = [own for own in listed if re.fullmatch(r"u?int\d+|float\d+|double|single|logical", own[2])]
+    counts = {max(shape) for _, shape, _ in listed if len(shape) == 2}
+    arrays = []
+    for key, shape, kind in listed:
+        axes = tuple(range(len(shape)))
+        is_first = shape[0] >= shape[1] if len(shape) == 2 else _has_images_first(shape, counts)
+        axes = axes if is_first else (axes[-1], *axes[:-1])
+        dtype = np.dtype("uint8" if kind == "logical" else kind)
+        arrays.append(Array(path, key, tuple(shape[axis] for axis in axes), dtype, axes=axes))
+    return arrays
+
+
+def _has_images_first(shape: tuple[int, ...], counts: set[int]) -> bool:
+    """By the labels' count, or else by where the channels are."""
+    if (shape[0] in counts) != (shape[-1] in counts):
+        return shape[0] in counts
+    return len(shape) == 4 and shape[3] in (1, 3) and shape[2] not in (1, 3)
 
 
 class ArrayRows(Container):
     def __init__(self, array: Array, channel_axis: str | None, cache: Cache) -> None:
         super().__init__(array.path, cache.lease)
-        self.stamp = f"{self.stamp} {array.key} {channel_axis}"
+        self.choose(f"{array.key} {channel_axis}")
         self._key = array.key
-        self._source = (array.path, array.key)
+        for file in array.other_files:
+            self.depend_on(file)
+        self._source = (array.path, array.key, array.axes)
         sides = array.shape[1:]
         if np.prod(sides, dtype=float) > 4 * MAX_PIXELS:
             raise ValueError(f"the images of {array} are too large")
@@ -98,20 +183,23 @@ class ArrayRows(Container):
                 )
         self._has_channels_first = len(sides) == 3 and channel_axis == "first"
         size = int(np.prod(array.shape)) * array.dtype.itemsize
-        if array.path.suffix.lower() == ".npz" and size > _LARGEST_IN_MEMORY:
-            self._source = self._unpacked(size, cache), ""
+        if array.path.suffix.lower() in (".npz", ".mat") and size > _LARGEST_IN_MEMORY:
+            self._source = self._unpacked(array, size, cache), "", None
         elif not array.key:
             array.load()  # Finds a file that is cut off.
 
-    def _unpacked(self, size: int, cache: Cache) -> Path:
+    def _unpacked(self, array: Array, size: int, cache: Cache) -> Path:
         def write(copy: IO[bytes]) -> None:
+            if array.axes:
+                np.save(copy, np.ascontiguousarray(array.load()))
+                return
             with zipfile.ZipFile(self.path) as archive:
                 shutil.copyfileobj(archive.open(f"{self._key}.npy"), copy)
 
         if copy := cache.copy(f"{self.path.absolute()} {self._key}", self.stamp, size, write):
             return copy
         raise ValueError(
-            "a large .npz cannot be read at random. Unzip it to .npy files, "
+            f"a large {self.path.suffix} cannot be read at random. Save its arrays as .npy files, "
             "or leave loader.cache on, with room for a copy in loader.cache_dir and loader.cache_limit_gb"
         )
 

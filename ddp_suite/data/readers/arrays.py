@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
@@ -15,14 +15,15 @@ from ddp_suite.checking import settings
 from ddp_suite.data.cache import Cache
 from ddp_suite.data.readers.archives import indexing
 from ddp_suite.data.readers.array_files import Array, ArrayRows, list_arrays
+from ddp_suite.data.readers.classes import first_label
 from ddp_suite.data.readers.columns import Columns, Marks
-from ddp_suite.data.readers.naming import split_in, without_split, words
+from ddp_suite.data.readers.naming import HELD_OUT, is_number, split_in, without_split, words
 from ddp_suite.data.readers.samples import ClassOrder, SampleTable
 from ddp_suite.data.readers.shards import Files, Shard, distinct, find_shards, named, table_of_shards
 from ddp_suite.data.readers.text import Cell, as_text
 from ddp_suite.errors import UserError, some
 
-_SUFFIXES = (".npz", ".npy", ".h5", ".hdf5", ".hdf", ".he5")
+_SUFFIXES = (".npz", ".npy", ".h5", ".hdf5", ".hdf", ".he5", ".mat")
 _USUAL = {
     "images": {"images", "image", "imgs", "img", "x", "data"},
     "labels": {"labels", "label", "y", "targets", "target"},
@@ -51,6 +52,7 @@ def read_arrays(
     columns: Columns,
     channel_axis: Literal["first", "last"] | None,
     classes: ClassOrder,
+    first: int | None,
     cache: Cache,
 ) -> SampleTable:
     """A column is another array with a value for each image, such as its split or its group."""
@@ -65,10 +67,10 @@ def read_arrays(
         images = _pick("images", list(filter(_is_images, group)), wanted.images, group, files)
         beside = {array.name: array for array in group if _is_labels(images, array)}
         with indexing(images.path):
-            said, marks, groups = _columns(beside, columns, images.shape[0])
+            said, marks, groups, guessed_group = _columns(beside, columns, images.shape[0], wanted)
             container = ArrayRows(images, channel_axis, cache)
         fitting = [array for name, array in beside.items() if name not in said]
-        if split in ("val", "test") and label_names:  # Its ids are no labels.
+        if split in HELD_OUT and label_names:  # Its ids are no labels.
             fitting = [a for a in fitting if without_split(a.name) in label_names or _is_usual("labels", a)]
         cells: list[Cell] = [""] * images.shape[0]
         listed = own_classes
@@ -77,20 +79,36 @@ def read_arrays(
             pair.append(labels := _pick("labels", fitting, wanted.labels, group, files))
             label_names.add(without_split(labels.name))
             with indexing(labels.path):
-                cells = named(_cells(labels), own_classes)
+                cells = _cells(labels)
             if (width := math.prod(labels.shape[1:])) > 1:  # A column is a class, even if it has no image.
                 listed = own_classes or list(map(str, range(width)))
         name = " and ".join(_place(files, array) for array in pair)
-        shards.append(Shard(container, name, split, cells, marks, listed, groups))
+        shards.append(
+            Shard(container, name, split, cells, marks, listed, groups, pair[-1].name, guessed_group)
+        )
         used |= {*pair, *(beside[name] for name in said)}
     files.unused.extend(_place(files, array) for array in found if array not in used)
-    return table_of_shards(files, shards, classes)
+    return table_of_shards(files, _with_class_names(shards, own_classes, first), classes)
+
+
+def _with_class_names(shards: list[Shard], classes: list[str], first: int | None) -> list[Shard]:
+    """All splits together tell whether the labels count from 1."""
+    numbers = {
+        cell for shard in shards for cell in set(shard.labels) if isinstance(cell, str) and is_number(cell)
+    }
+    if first is None:
+        first = first_label(numbers - {"-1"}, len(classes)) if classes and numbers - {"-1"} else 0
+    renamed = []
+    for shard in shards:
+        with indexing(shard.container.path):
+            renamed.append(replace(shard, labels=named(shard.labels, classes, first if numbers else 0)))
+    return renamed
 
 
 def _columns(
-    beside: dict[str, Array], columns: Columns, count: int
-) -> tuple[list[str], Marks, Sequence[str] | None]:
-    """The names of the arrays that give splits or groups, and what they give."""
+    beside: dict[str, Array], columns: Columns, count: int, wanted: _Names
+) -> tuple[list[str], Marks, Sequence[str] | None, str]:
+    """The arrays that give splits or groups, what they give, and the array of groups if it is guessed."""
     cells = {
         name: list(map(as_text, np.ravel(array.load()[()]).tolist()))
         for name, array in beside.items()
@@ -98,7 +116,21 @@ def _columns(
     }
     rows = [f"row {row}" for row in range(count)]
     said, marks = columns.marks(cells, rows)
-    return [*said, *filter(None, [columns.find("group", list(cells))])], marks, columns.groups(cells, rows)
+    if not columns.group:  # `train_patients` is a column too, unless it is all that could be the labels.
+        spare = [name for name in cells if name not in said and not fnmatchcase(name, wanted.labels or "")]
+        has_labels = len(beside) - len(said) > 1
+        by_role = {"_".join(without_split(name)).removesuffix("s"): name for name in spare if has_labels}
+        guessed = by_role.get(
+            columns.guessed_group({role: cells[name] for role, name in by_role.items()}), ""
+        )
+        groups = columns.groups({"group": cells[guessed]}, rows) if guessed else None
+        return [*said, *filter(None, [guessed])], marks, groups, guessed
+    return (
+        [*said, *filter(None, [columns.find("group", list(cells))])],
+        marks,
+        columns.groups(cells, rows),
+        "",
+    )
 
 
 def _place(files: Files, array: Array) -> str:
@@ -161,7 +193,7 @@ def _groups(files: Files, found: list[Array], wanted: _Names) -> list[tuple[str 
             )
         by_split[None] += by_split.pop(split)  # Such as is_valid.
     groups = []
-    for split in (None, "train", "val", "test"):
+    for split in (None, "train", *HELD_OUT):
         own = by_split.get(split, [])
         for key in _TOGETHER:
             parts = defaultdict(list)

@@ -15,7 +15,7 @@ from ddp_suite.data.bands import Pixels
 from ddp_suite.data.images import ArrayImages
 from ddp_suite.data.preprocessing import Preprocessing
 from ddp_suite.data.readers.download import download
-from ddp_suite.data.source import Source
+from ddp_suite.data.source import STANDARD, Source
 from ddp_suite.errors import UserError
 
 _IMAGE_BYTES = 3 * 32 * 32
@@ -62,13 +62,21 @@ _HUNDRED = _Layout(
 def cifar10(root: str | Path, mirrors: Sequence[str] = (), checksum: str = "") -> Source:
     classes, train, test = _load(_TEN, Path(root), mirrors, checksum)
     preprocessing = Preprocessing(32, (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010))
-    return Source(classes or _CIFAR10_CLASSES.split(), train, test=test, preprocessing=preprocessing)
+    return Source(
+        classes or _CIFAR10_CLASSES.split(), train, test=test, preprocessing=preprocessing, account=STANDARD
+    )
 
 
 def cifar100(root: str | Path, mirrors: Sequence[str] = (), checksum: str = "") -> Source:
     classes, train, test = _load(_HUNDRED, Path(root), mirrors, checksum)
     preprocessing = Preprocessing(32, (0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762))
-    return Source(classes or [str(n) for n in range(100)], train, test=test, preprocessing=preprocessing)
+    return Source(
+        classes or [str(n) for n in range(100)],
+        train,
+        test=test,
+        preprocessing=preprocessing,
+        account=STANDARD,
+    )
 
 
 def _load(

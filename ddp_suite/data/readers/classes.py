@@ -1,6 +1,5 @@
 """From the samples' label cells to classes and their numbers, for one label to an image or for several."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -10,16 +9,18 @@ from typing import TypeVar
 import numpy as np
 
 from ddp_suite.data.labels import SEPARATOR, Labels
+from ddp_suite.data.readers import label_checks
+from ddp_suite.data.readers.label_checks import VOUCHING
 from ddp_suite.data.readers.listing import name_of
 from ddp_suite.data.readers.naming import class_name, is_number
-from ddp_suite.data.readers.samples import ClassOrder, Place, Sample, SampleTable
-from ddp_suite.data.readers.text import PERHAPS_MISSING, Cell, is_missing_mark, items_of, to_text
+from ddp_suite.data.readers.samples import ORDERS, ClassOrder, Place, Sample, SampleTable
+from ddp_suite.data.readers.text import Cell, is_missing_mark, items_of, to_text
 from ddp_suite.errors import UserError, some
 
-log = logging.getLogger(__name__)
 Names = tuple[str, ...]
 """An image's classes."""
 _Key = TypeVar("_Key")
+_FLAGS = dict.fromkeys(("0.", "0.0", "false"), "0") | dict.fromkeys(("1.", "1.0", "true"), "1")
 _NEEDS_ANOTHER_TASK = "Several labels to an image need task=multilabel"
 
 
@@ -34,7 +35,30 @@ class _Reading:
         for cell, sample in self._first.items():
             if is_missing_mark(cell):
                 raise sample.refusal(f"has no label, only {cell!r}")
+        self._listed = {
+            *table.stored_classes,
+            *(() if table.classes in ORDERS else listed_classes(table.classes)),
+        }
+        for cell in self._in_cells:
+            if odd := [
+                text
+                for text in items_of(cell)
+                if text not in self._listed and label_checks.is_structured(text)
+            ]:
+                raise self._first[cell].refusal(
+                    f"has {odd[0][:80]!r}, which is neither a label nor a plain list of labels"
+                )
         self._names = self._read_cells()
+        self._refuse_marks()
+
+    def _refuse_marks(self) -> None:
+        labels = self._doubtful({name for own in self._names.values() for name in own})
+        if mark := label_checks.mark_for_no_label(labels):
+            first = next(sample for sample in self._samples if mark in self._names[sample.labels])
+            raise first.refusal(
+                f"has {mark!r}, which usually marks an image with no label. Leave such images out. "
+                f"If it is a class, {VOUCHING}"
+            )
 
     def _read_cells(self) -> dict[Cell, Names]:
         raise NotImplementedError
@@ -77,7 +101,7 @@ class _Reading:
 
     def _doubtful(self, names: Collection[str]) -> set[str]:
         """Listing the classes vouches for them."""
-        if self._table.classes not in (None, "numeric"):
+        if self._table.classes not in ORDERS:
             return set()
         return set(names) - set(self._table.stored_classes)
 
@@ -88,17 +112,28 @@ class _Reading:
 
 class OneLabel(_Reading):
     def _read_cells(self) -> dict[Cell, Names]:
+        names: dict[Cell, Names] = {cell: items_of(cell) for cell in self._first if cell}
+        names.update(_with_flags_as_numbers({c: c for c in self._in_cells if isinstance(c, tuple)}).items())
         for cell, sample in self._first.items():
-            if not cell:
+            if not names.get(cell):
                 raise sample.refusal("has no label" + _for_one_column(cell, sample))
-            if len(items_of(cell)) > 1:
-                raise sample.refusal(f"has the labels {some(cell)}" + _for_one_column(cell, sample))
-        typed = self._doubtful([name for cell in self._in_cells for name in items_of(cell)])
-        if mark := next(filter(is_missing_mark, typed), None):  # As the one item of a list.
-            raise self._first[(mark,)].refusal(f"has no label, only {mark!r}")
-        _check_spelling(typed, self._where)
-        _check_each_is_one(typed, self._where)
-        return {cell: items_of(cell) for cell in self._first}
+            if len(names[cell]) > 1:
+                raise sample.refusal(f"has the labels {some(names[cell])}" + _for_one_column(cell, sample))
+        typed = self._doubtful([name for cell in self._in_cells for name in names[cell]])
+        label_checks.check_spelling(typed, self._where)
+        separator = self._table.label_separator
+        several = (
+            min((n for n in typed if separator in n), default=None)
+            if separator
+            else label_checks.set_of_tags(typed)
+        )
+        if several:
+            raise UserError(
+                f"Cannot use {self._where}: {several!r} looks like several labels, which need "
+                f"task=multilabel. If each such text is one class, {VOUCHING}"
+                + ("." if SEPARATOR in several or separator else ", or add 'dataset.label_separator=|'.")
+            )
+        return names
 
     def _joined(self, rows: Sequence[Sample]) -> Names:
         first = rows[0]
@@ -135,15 +170,28 @@ class SeveralLabels(_Reading):
         written = {text: _list_items(text) for text in filter(_is_written_list, texts)}
         names.update(_with_flags_as_numbers(written).items())
         plain = [text for text in texts if not _is_written_list(text)]
-        separator = self._separator(plain)
-        listed = self._table.classes if isinstance(self._table.classes, list) else ()
-        for text in set(plain) - {*listed, *self._table.stored_classes}:
+        plain = [text for text in plain if text not in self._listed]
+        separator = self._table.label_separator or self._separator(plain)
+        for text in plain:
             names[text] = tuple(filter(None, map(str.strip, text.split(separator) if separator else [text])))
-        _check_spelling(self._doubtful({name for own in names.values() for name in own}), self._where)
+        for cell in (cell for cell in self._first if cell in self._in_cells):
+            self._check_parts(cell, self._doubtful(names[cell]))
+        label_checks.check_spelling(self._doubtful({n for own in names.values() for n in own}), self._where)
         return names
 
+    def _check_parts(self, cell: Cell, names: set[str]) -> None:
+        sample = self._first[cell]
+        if isinstance(cell, str) and cell not in names and any(map(label_checks.is_piece, names)):
+            raise sample.refusal(
+                f"has {cell[:80]!r}, which cannot be parted into labels. Join labels with |, or say what "
+                "parts them with dataset.label_separator"
+            )
+        is_a_list = isinstance(cell, tuple) or _is_written_list(cell)
+        if is_a_list and names and any(re.fullmatch(r"-?\d*\.\d+(e-\d+)?", name) for name in names):
+            raise sample.refusal(f"has fractions such as {max(names)}, which are no classes. Give 0 and 1")
+
     def _separator(self, texts: Sequence[str]) -> str | None:
-        """The first of bar, semicolon, comma and space that occurs.
+        """The first of bar, semicolon and comma that occurs, or else a space if each word is a known label.
 
         But beside lists only a bar parts names, and in a table with a row for each label no space does.
         """
@@ -153,8 +201,16 @@ class SeveralLabels(_Reading):
             if any(separator in text for text in texts):
                 return separator
         images = {sample.image for sample in self._samples}
-        has_a_row_for_each = len({(sample.image, sample.labels) for sample in self._samples}) > len(images)
-        return None if has_a_row_for_each else " "
+        if len({(sample.image, sample.labels) for sample in self._samples}) > len(images):
+            return None
+        known = {*texts, *self._listed}
+        for text in texts:
+            if not all(word in known or is_number(word) for word in text.split()):
+                raise self._first[text].refusal(
+                    f"has {text!r}, which may be one label or several. For several, add "
+                    "dataset.label_separator=space. For one, add 'dataset.label_separator=|'"
+                )
+        return " "
 
     def _joined(self, rows: Sequence[Sample]) -> Names:
         return tuple(name for row in rows for name in self._names[row.labels])
@@ -176,11 +232,12 @@ def _is_written_list(text: str) -> bool:
 
 def _with_flags_as_numbers(lists: Mapping[_Key, Sequence[str]]) -> dict[_Key, Names]:
     """Equally long lists of 0 and 1 have a place for each class."""
-    rows = list(lists.values())
+    flags = {text: [_FLAGS.get(item.lower(), item) for item in row] for text, row in lists.items()}
+    rows = list(flags.values())
     are_of_one_length = len(set(map(len, rows))) == 1
     has_repeats = any(len(set(row)) < len(row) for row in rows)
     if are_of_one_length and has_repeats and set().union(*rows) <= {"0", "1"}:
-        lists = {text: [str(n) for n, item in enumerate(row) if item == "1"] for text, row in lists.items()}
+        lists = {text: [str(n) for n, item in enumerate(row) if item == "1"] for text, row in flags.items()}
     return {text: tuple(filter(None, items)) for text, items in lists.items()}
 
 
@@ -190,47 +247,15 @@ def _list_items(text: str) -> list[str]:
     return quoted or [item.strip() for item in text[1:-1].split("," if "," in text else None)]
 
 
-def _check_spelling(labels: set[str], where: str) -> None:
-    """`Cat` beside `cat` is a slip, unless the classes are letters. So is `1.0` beside `1`."""
-    seen: dict[str, str] = {}
-    for label in sorted(label for label in labels if len(label) > 1 or label.isdigit()):
-        other = seen.setdefault(re.sub(r"(?<=\d)[.,]0+$", "", label.casefold()), label)
-        if other != label:
-            raise UserError(
-                f"Cannot use {where}: the labels {other!r} and {label!r} look like one class. "
-                "Spell them alike."
-            )
-    if doubtful := sorted(PERHAPS_MISSING & labels):
-        log.warning(
-            "%s in %s is taken as a class. If it means no label, remove those rows.", some(doubtful), where
-        )
-
-
-def _check_each_is_one(labels: set[str], where: str) -> None:
-    def joins_labels(label: str, separators: str) -> bool:
-        parts = [part.strip(" '\"[]") for part in re.split(separators, label)]
-        is_a_list = label.startswith("[") and label.endswith("]") and "'" in label
-        return len(parts) > 1 and all(parts) and (is_a_list or set(parts) <= labels)
-
-    for label in sorted(labels):
-        if (SEPARATOR in label and len(label) > 1) or joins_labels(label, "[;,]"):
-            raise UserError(
-                f"Cannot use {where}: {label!r} looks like several labels, which need task=multilabel. "
-                "If each such text is one class, list them all in dataset.classes."
-            )
-    if several := sorted(label for label in labels if joins_labels(label, " ")):
-        log.warning(
-            "%r in %s is taken as one class. For several labels, use task=multilabel.", several[0], where
-        )
-
-
 def number_classes(
     names: Mapping[str, Mapping[Place, Names]], table: SampleTable
 ) -> tuple[list[str], dict[str, int]]:
     """The classes in their order, and the number of each name that the splits' images have."""
     found = {split: set[str]().union(*set(own.values())) for split, own in names.items()}
-    if table.classes not in (None, "numeric"):
-        return _number_as_listed(set().union(*found.values()), listed_classes(table.classes))
+    if table.classes not in ORDERS:
+        return _number_as_listed(
+            set().union(*found.values()), listed_classes(table.classes), table.first_label
+        )
     classes = _in_order(found["train"], table)
     for split, own in found.items():
         if unknown := sorted(own - set(classes)):
@@ -240,33 +265,47 @@ def number_classes(
     return classes, {name: number for number, name in enumerate(classes)}
 
 
-def _number_as_listed(names: set[str], classes: list[str]) -> tuple[list[str], dict[str, int]]:
+def _number_as_listed(
+    names: set[str], classes: list[str], first: int | None
+) -> tuple[list[str], dict[str, int]]:
     numbers = {name: number for number, name in enumerate(classes)}
     if names <= set(numbers):
         return classes, numbers
-    if not names & set(numbers) and all(is_number(name) and 0 <= int(name) < len(classes) for name in names):
-        return classes, {name: int(name) for name in names}  # The list gives numbers their names.
+    if not names & set(numbers) and all(map(is_number, names)):  # The list gives numbers their names.
+        first = first_label(names, len(classes)) if first is None else first
+        numbers = {name: int(name) - first for name in names if 0 <= int(name) - first < len(classes)}
+        if names <= set(numbers):
+            return classes, numbers
     raise UserError(f"dataset.classes lacks {some(sorted(names - set(numbers)))}, which the data has.")
 
 
+def first_label(labels: Collection[str], class_count: int) -> int:
+    """Whether these numbers count that many named classes from 0 or from 1."""
+    numbers = set(map(int, labels))
+    if min(numbers) > 0 and max(numbers) < class_count:
+        raise UserError(
+            f"The labels reach from {min(numbers)} to {max(numbers)}, so they may count the {class_count} "
+            "classes from 0 or from 1. Add dataset.first_label=0 or dataset.first_label=1."
+        )
+    return int(min(numbers) > 0)
+
+
+def has_number_labels(table: SampleTable) -> bool:
+    first = table.samples[0]
+    return first.origin.has_number_labels or not isinstance(first.image, str)
+
+
 def _in_order(names: set[str], table: SampleTable) -> list[str]:
-    """The files' own order, or else that of text. Numbers in containers are in the order of numbers."""
+    """The files' own order, or else that of text. What is stored as a number is ordered as one."""
     classes = list(table.stored_classes) or sorted(names)
     words = [name for name in classes if not is_number(name)]
     if table.classes == "numeric" and words:
         raise UserError(f"dataset.classes=numeric needs classes that are numbers, not {some(words)}.")
+    if table.classes == "text":
+        return sorted(classes)
     if words or (table.stored_classes and not table.classes):
         return classes
-    by_number = sorted(classes, key=int)
-    if table.classes == "numeric" or not isinstance(table.samples[0].image, str):
-        return by_number
-    if classes != by_number:
-        log.warning(
-            "The classes are numbers in the order of text (%s), so output n is not class n, as it may be "
-            "in weights from elsewhere. For the order of numbers, set dataset.classes=numeric.",
-            some(classes, 4),
-        )
-    return classes
+    return sorted(classes, key=int) if table.classes == "numeric" or has_number_labels(table) else classes
 
 
 def listed_classes(wanted: ClassOrder) -> list[str]:
@@ -275,7 +314,7 @@ def listed_classes(wanted: ClassOrder) -> list[str]:
             text, _ = to_text(Path(wanted).expanduser().read_bytes())
         except (OSError, ValueError) as error:
             raise UserError(
-                f"dataset.classes takes a list, `numeric`, or a file with a name to a line: {error}."
+                f"dataset.classes takes a list, `numeric`, `text`, or a file with a name to a line: {error}."
             ) from error
         wanted = [line.strip() for line in text.splitlines() if line.strip()]
     classes = [class_name(str(name)) for name in wanted or ()]

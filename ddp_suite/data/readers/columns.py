@@ -1,22 +1,23 @@
 """Which columns of a table hold the files, the labels and the split."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, Literal
 
 from ddp_suite.checking import settings
-from ddp_suite.data.readers.naming import class_name, split_in, split_named, strictest, words
+from ddp_suite.data.readers.groups import group_column
+from ddp_suite.data.readers.naming import class_name, is_number, split_in, split_named, strictest, words
 from ddp_suite.data.readers.text import Cell, may_be_missing, tidy_group
 from ddp_suite.errors import some
 
 _KNOWN = {  # The first that a table has is taken.
     "file": "path filepath filename file imagepath imagename imagefile image img imageid fname name id "
-    "idcode",
+    "idcode imgfilename imgpath imgname imagefilename",
     "label": "label class classname labelname category target labels classid diagnosis choice",
     "split": "split set subset partition",
-    "group": "",
 }
 _FLAGS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "y", "t"), True),
@@ -27,6 +28,10 @@ _SIGNS = {"-1": False, "1": True, "+1": True}
 Role = Literal["file", "label", "split", "group"]
 Marks = list[str | None]
 """Each row's split, where the table gives it one."""
+
+
+class UnclearSplit(ValueError):
+    """A table holds images out, but does not say which."""
 
 
 def plain(name: str) -> str:
@@ -40,6 +45,8 @@ class Columns:
     """A list is of columns that hold 0 and 1."""
     split: Literal[False] | str | None = None
     """False if no column marks a split, whatever it looks like."""
+    split_order: tuple[Literal["train", "val", "test"], ...] | None = None
+    """What the numbers in a column of splits mean, from 0, or from 1 if it has no 0."""
     group: str | None = None
     prefers_binary: bool = False
     """Whether a column named `target` or the like, among others of 0 and 1, is just one of the classes."""
@@ -55,6 +62,8 @@ class Columns:
         if named in header and named:
             return str(named)
         by_spelling = {plain(name): name for name in reversed(header)}
+        if role == "group" and not named:
+            return by_spelling.get(group_column(by_spelling) or "")
         spellings = [] if named is False else [plain(named)] if named else _KNOWN[role].split()
         return next((by_spelling[spelling] for spelling in spellings if spelling in by_spelling), None)
 
@@ -73,7 +82,7 @@ class Columns:
             if "" in names:
                 raise Columns(label=self.label[names.index("")]).lack("label", list(others))
         else:
-            taken = ("", self.find("split", list(others)), self.find("group", list(others)))
+            taken = ("", self.find("split", list(others)), self.group and self.find("group", list(others)))
             names = [
                 name
                 for name, cells in others.items()
@@ -86,9 +95,17 @@ class Columns:
         classes = list(map(class_name, names))
         return names, [tuple(compress(classes, row)) for row in zip(*values, strict=True)]
 
+    def guessed_group(self, others: Mapping[str, Sequence[str]]) -> str:
+        """The column that `groups` takes though nobody named it. `others` are all but the labels."""
+        if self.group:
+            return ""
+        filled = [name for name, cells in others.items() if any(cells)]
+        return self.find("group", filled) or ""
+
     def groups(self, others: Mapping[str, Sequence[str]], rows: Sequence[str]) -> Sequence[str] | None:
         if not self.group:
-            return None
+            cells = others[guessed] if (guessed := self.guessed_group(others)) else ()
+            return ["" if may_be_missing(cell) else tidy_group(cell) for cell in cells] or None
         if (column := self.find("group", list(others))) is None:
             raise ValueError(
                 f"{self.lack('group', list(others))}. To do without, set dataset.columns.group=null"
@@ -105,8 +122,15 @@ class Columns:
         """
         if (named := self.find("split", list(others))) is None and self.split:
             raise self.lack("split", list(others))
+        if (
+            named
+            and rows
+            and all(map(is_number, others[named]))
+            and (self.split_order or not self._is_flag(named, others))
+        ):
+            return [named], self._from_numbers(named, others[named])
         candidates = [] if self.split is False else [named] if named else list(others)
-        flags = [name for name in candidates if _is_flag(name, others[name], bool(self.split))]
+        flags = [name for name in candidates if self._is_flag(name, others)]
         by_words = [n for n in candidates if n not in flags and (named or _holds_splits(others[n]))]
         remedy = "Add dataset.columns.split=NAME, or dataset.columns.split=false"
         if len(by_words) > 1:
@@ -118,6 +142,28 @@ class Columns:
         found += [_from_flags(name, others[name]) for name in flags]
         unmarked: Marks = [None] * len(rows)
         return [*by_words, *flags], list(map(strictest, zip(unmarked, *found, strict=True)))
+
+    def _is_flag(self, name: str, others: Mapping[str, Sequence[str]]) -> bool:
+        return _is_flag(name, others[name], bool(self.split))
+
+    def _from_numbers(self, name: str, values: Sequence[str]) -> Marks:
+        """Three numbers of which the first is the commonest are train, val and test, as in CelebA."""
+        counts = Counter(map(int, values))
+        first = int(0 not in counts)
+        is_usual = sorted(counts) == [first, first + 1, first + 2] and counts[first] > max(
+            counts[first + 1], counts[first + 2]
+        )
+        order = self.split_order or (("train", "val", "test") if is_usual else ())
+        if not all(0 <= number - first < len(order) for number in counts):
+            example = (
+                ["train", "test"] if len(counts) == 2 else [*["train"] * (len(counts) - 2), "val", "test"]
+            )
+            raise UnclearSplit(
+                f"the column {name!r} has the splits {some(sorted(counts), 10)}. Say what they mean, in that "
+                f"order, as in 'dataset.columns.split_order=[{','.join(example[:10])}]'. "
+                "If it means something else, add dataset.columns.split=false"
+            )
+        return [order[int(value) - first] for value in values]
 
 
 def _is_meant_as_binary(cells: Sequence[str]) -> bool:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ddp_suite.data.images import ArrayImages
 from ddp_suite.data.preprocessing import Preprocessing
-from ddp_suite.data.source import Source
+from ddp_suite.data.source import STANDARD, Source
 from ddp_suite.data.splits import hold_out
 
 
@@ -24,4 +24,6 @@ def digits() -> Source:
     pixels = (scaled + 1e-6).round().byte()  # No value is left on a tie, which hosts could round apart.
     train, test = hold_out(ArrayImages(pixels[:, 0], table[:, -1].tolist()), fraction=0.2, seed=0)
     preprocessing = Preprocessing(28, mean=(0.3,), std=(0.3,))
-    return Source([str(digit) for digit in range(10)], train, test=test, preprocessing=preprocessing)
+    return Source(
+        [str(digit) for digit in range(10)], train, test=test, preprocessing=preprocessing, account=STANDARD
+    )

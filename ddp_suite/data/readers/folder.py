@@ -1,5 +1,6 @@
 """The user's own images: class folders, with or without split folders, or tables of labels."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from ddp_suite.data.cache import Cache
@@ -20,6 +21,7 @@ def read_folder(
     encoding: str | None,
     classes: ClassOrder,
     class_depth: int | None,
+    follows_split_files: bool,
     cache: Cache,
 ) -> SampleTable:
     top = open_archive(root, cache) if root.is_file() else DiskFolder(data_folder(root))
@@ -41,6 +43,8 @@ def read_folder(
         held_out = f" to train on, only {some(splits)} ones," if splits else ""
         raise UserError(f"Found no labelled images{held_out} in {top.path}.{unused.advice() or usual}")
     unused.check()
+    if follows_split_files:
+        unused.follow_split_files()
     return SampleTable(layout.samples, classes, root, unused=unused.unused(), folder=top)
 
 
@@ -51,6 +55,6 @@ def _refuse_missing_tables(layout: Layout) -> None:
         raise UserError(
             f"dataset.labels={missing[0]} is not a file in {layout.root.path} or its splits.{advice}"
         )
-    if not layout.tables and layout.columns != Columns(prefers_binary=layout.columns.prefers_binary):
+    if not layout.tables and replace(layout.columns, prefers_binary=False, split_order=None) != Columns():
         advice = UnusedFiles(layout).advice() or " Name it with dataset.labels=FILE."
         raise UserError(f"dataset.columns is set, but no table is read.{advice}")

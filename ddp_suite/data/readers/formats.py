@@ -1,9 +1,9 @@
 """The public readers of the user's own data. Each lists its format's samples, and has them settled."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from ddp_suite.data.cache import Cache
 from ddp_suite.data.readers.arrays import read_arrays
@@ -11,10 +11,14 @@ from ddp_suite.data.readers.columns import Columns
 from ddp_suite.data.readers.folder import read_folder
 from ddp_suite.data.readers.layout import USUAL_TABLE
 from ddp_suite.data.readers.parquet import read_parquet
-from ddp_suite.data.readers.samples import ClassOrder
+from ddp_suite.data.readers.samples import ClassOrder, SampleTable
 from ddp_suite.data.readers.settle import settle
 from ddp_suite.data.readers.webdataset import read_webdataset
 from ddp_suite.data.source import Source
+
+_FirstLabel = Literal[0, 1] | None
+_Separator = Annotated[str, Field(min_length=1)] | None
+_EvalAs = Literal["val", "test"] | None
 
 
 def folder(
@@ -25,14 +29,20 @@ def folder(
     encoding: str | None = None,
     classes: ClassOrder = None,
     class_depth: PositiveInt | None = None,
+    split_files: Literal[False] | None = None,
+    first_label: _FirstLabel = None,
+    label_separator: _Separator = None,
+    eval_as: _EvalAs = None,
     multilabel: bool = False,
     cache: Cache | None = None,
 ) -> Source:
     """`root` is a folder, or a zip or tar file."""
     tables = [str(name) for name in (labels if isinstance(labels, list) else [labels]) if name is not None]
     wanted = Columns.of(columns, prefers_binary=multilabel)
-    table = read_folder(Path(root), tables, wanted, encoding, classes, class_depth, cache or Cache())
-    return settle(table, multilabel)
+    table = read_folder(
+        Path(root), tables, wanted, encoding, classes, class_depth, split_files is None, cache or Cache()
+    )
+    return _settled(table, first_label, label_separator, eval_as, multilabel)
 
 
 def webdataset(
@@ -40,10 +50,14 @@ def webdataset(
     *,
     columns: dict[str, Any] | None = None,
     classes: ClassOrder = None,
+    first_label: _FirstLabel = None,
+    label_separator: _Separator = None,
+    eval_as: _EvalAs = None,
     multilabel: bool = False,
     cache: Cache | None = None,
 ) -> Source:
-    return settle(read_webdataset(Path(root), Columns.of(columns), classes, cache or Cache()), multilabel)
+    table = read_webdataset(Path(root), Columns.of(columns), classes, cache or Cache())
+    return _settled(table, first_label, label_separator, eval_as, multilabel)
 
 
 def parquet(
@@ -51,10 +65,14 @@ def parquet(
     *,
     columns: dict[str, Any] | None = None,
     classes: ClassOrder = None,
+    first_label: _FirstLabel = None,
+    label_separator: _Separator = None,
+    eval_as: _EvalAs = None,
     multilabel: bool = False,
     cache: Cache | None = None,
 ) -> Source:
-    return settle(read_parquet(Path(root), Columns.of(columns), classes, cache or Cache()), multilabel)
+    table = read_parquet(Path(root), Columns.of(columns), classes, cache or Cache())
+    return _settled(table, first_label, label_separator, eval_as, multilabel)
 
 
 def arrays(
@@ -64,10 +82,24 @@ def arrays(
     columns: dict[str, Any] | None = None,
     channel_axis: Literal["first", "last"] | None = None,
     classes: ClassOrder = None,
+    first_label: _FirstLabel = None,
+    label_separator: _Separator = None,
+    eval_as: _EvalAs = None,
     multilabel: bool = False,
     cache: Cache | None = None,
 ) -> Source:
-    table = read_arrays(Path(root), names, Columns.of(columns), channel_axis, classes, cache or Cache())
+    table = read_arrays(
+        Path(root), names, Columns.of(columns), channel_axis, classes, first_label, cache or Cache()
+    )
+    return _settled(table, first_label, label_separator, eval_as, multilabel)
+
+
+def _settled(
+    table: SampleTable, first_label: int | None, separator: str | None, eval_as: str | None, multilabel: bool
+) -> Source:
+    table.first_label = first_label
+    table.label_separator = " " if separator == "space" else separator
+    table.eval_as = eval_as
     return settle(table, multilabel)
 
 

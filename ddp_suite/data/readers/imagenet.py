@@ -59,7 +59,7 @@ def _load(root: Path, title: str) -> Source:
     for part in places.get("val", ()):
         samples += _samples(_official_val(part, root, classes), places["val"], "test")
     unused = [f"{part.name}/" for part in places.get("test", ())]
-    return settle(SampleTable(samples, classes, root, unused=unused))
+    return settle(SampleTable(samples, classes, root, unused=unused)).with_account(is_standard=True)
 
 
 def _samples(labels: dict[str, str], parts: list[Folder], split: str) -> list[Sample]:

@@ -2,14 +2,14 @@
 
 import csv
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ddp_suite.data.readers.columns import Columns
+from ddp_suite.data.readers.columns import Columns, UnclearSplit
 from ddp_suite.data.readers.file_finder import FileFinder
 from ddp_suite.data.readers.listing import name_of
-from ddp_suite.data.readers.naming import class_name, split_in
+from ddp_suite.data.readers.naming import class_name, names_splits, split_in
 from ddp_suite.data.readers.samples import Origin, Sample
-from ddp_suite.data.readers.table_cells import read_cells, read_json_lines
+from ddp_suite.data.readers.table_cells import column_of_images, read_cells, read_json_lines
 from ddp_suite.data.readers.text import Cell, as_text_columns, tidy_labels, to_text
 from ddp_suite.errors import UserError, some
 
@@ -21,6 +21,10 @@ _MOST_LOST_FILES = 20
 _Lines = Iterable[tuple[int, Sequence[Cell]]]
 
 
+class UnclearTable(UserError):
+    """It is about these images, and holds some out, so it cannot be passed over."""
+
+
 @dataclass(frozen=True)
 class LabelTable:
     samples: list[Sample]
@@ -29,6 +33,7 @@ class LabelTable:
     has_labels: bool
     """If not, each label is the name of the file's folder."""
     encoding: str
+    origin: Origin
 
 
 def read_label_table(
@@ -43,7 +48,11 @@ def read_label_table(
         if path.lower().endswith(".jsonl"):
             header, lines = read_json_lines(text)
         else:
-            header, lines = read_cells(text, columns, finder.candidates)
+            if not (is_named or columns.file):
+                columns = replace(columns, file=column_of_images(text, finder.candidates))
+            header, lines = read_cells(
+                text, columns, finder.candidates, names_splits(name_of(path)) and not is_named
+            )
         file_column = _file_column(header, columns)
         found = _find_files(lines, header.index(file_column), finder, split_in(name_of(path)), is_named)
         numbers, images, rows = zip(*found, strict=True)
@@ -55,13 +64,19 @@ def read_label_table(
         label_columns, labels = _labels(cells, others, columns, row_names)
         unread = {name: own for name, own in others.items() if name not in label_columns}
         split_columns, splits = columns.marks(unread, row_names)
-        may_hold_labels = is_named and set(others) - {"", columns.group, *split_columns}
+        may_hold_labels = is_named and set(others) - {"", columns.find("group", list(others)), *split_columns}
         if not label_columns and (columns.label or may_hold_labels):
             raise columns.lack("label", header)
         labels = labels or [(class_name(image.split("/")[-2]),) for image in images]
-        groups = columns.groups(others, row_names) or [""] * len(rows)
+        groups = columns.groups(others if columns.group else unread, row_names) or [""] * len(rows)
 
-        origin = Origin(name_of(path), path)
+        origin = Origin(
+            name_of(path),
+            path,
+            has_cells=bool(label_columns),
+            label_column=label_columns[0] if len(label_columns) == 1 else "",
+            guessed_group_column=columns.guessed_group(unread),
+        )
         samples = [
             Sample(image, label, split, group, origin=origin, line=number)
             for image, label, split, group, number in zip(
@@ -69,9 +84,11 @@ def read_label_table(
             )
         ]
         _refuse_conflicts(samples)
+    except UnclearSplit as error:
+        raise UnclearTable(f"Cannot use {path}: {error}.") from error
     except (ValueError, csv.Error, OSError) as error:
         raise UserError(f"Cannot use {path}: {error}.") from error
-    return LabelTable(samples, [*label_columns, *split_columns], bool(label_columns), encoding)
+    return LabelTable(samples, [*label_columns, *split_columns], bool(label_columns), encoding, origin)
 
 
 def _file_column(header: list[str], columns: Columns) -> str:

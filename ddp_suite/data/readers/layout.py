@@ -4,13 +4,14 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ddp_suite.data.readers import class_folders
+from ddp_suite.data.readers import class_folders, matlab
 from ddp_suite.data.readers.class_folders import contents
 from ddp_suite.data.readers.columns import Columns
 from ddp_suite.data.readers.file_finder import FileFinder
 from ddp_suite.data.readers.label_table import LabelTable, read_label_table
 from ddp_suite.data.readers.listing import Folder, name_of
 from ddp_suite.data.readers.naming import (
+    HELD_OUT,
     class_name,
     names_contents,
     split_in,
@@ -51,6 +52,7 @@ class Layout:
     """Those that were read, with the names that they were found by."""
     packaging: list[Folder] = field(default_factory=list)
     """The folders that were walked through, above any class."""
+    class_parents: list[Folder] = field(default_factory=list)
     _known_classes: set[str] = field(default_factory=set)
     """Train's, so far."""
     _class_of_folder: dict[str, str] = field(default_factory=dict)
@@ -63,6 +65,11 @@ class Layout:
         if tables := self._tables_in(folder):
             self._read_tables(folder, tables, split)
             return
+        if path := self._matlab_labels_in(folder):
+            samples, read = matlab.read_labels(path, folder)
+            self.tables |= dict.fromkeys(read, self.table_names[0])
+            self._add([sample._replace(folder_split=split) for sample in samples])
+            return
         inner = class_folders.without_second_copy(contents(folder))
         if not split and (splits := class_folders.split_folders(folder, self._has_labels)):
             for name, parts in splits.items():
@@ -71,7 +78,7 @@ class Layout:
         elif self._are_wrappers(inner):
             for wrapper in inner:
                 self.read(wrapper, split)
-        elif split in ("val", "test") and self._are_unlabelled(inner):
+        elif split in HELD_OUT and self._are_unlabelled(inner):
             log.warning("%s has no labelled images, so it is left out.", folder.path)
         else:
             self._read_classes(folder, inner, split)
@@ -79,8 +86,20 @@ class Layout:
     def _has_labels(self, folder: Folder) -> bool:
         return bool(contents(folder) or self._tables_in(folder))
 
+    def _matlab_labels_in(self, folder: Folder) -> str | None:
+        """The file that is named, or else the usual one where there are no class folders."""
+        if len(self.table_names) == 1 and self.table_names[0].lower().endswith(".mat"):
+            return folder.find(self.table_names[0])
+        path = matlab.label_file_in(folder) if self.table_names == [USUAL_TABLE] else None
+        others = (inner for inner in contents(folder) if not inner.name.startswith("seg"))
+        return path if path and sum(1 for _ in others) < 2 else None
+
     def _tables_in(self, folder: Folder) -> dict[str, str]:
-        found = {path: name for name in self.table_names if (path := folder.find(name))}
+        found = {
+            path: name
+            for name in self.table_names
+            if not name.lower().endswith(".mat") and (path := folder.find(name))
+        }
         if (
             found
             or self.table_names != [USUAL_TABLE]
@@ -111,6 +130,7 @@ class Layout:
                 f"The folders in {parent.path} ({some(f.name for f in folders)}) may not be classes. {doubt}",
                 may_be_classes=not class_folders.are_splits(folders),
             )
+        self.class_parents.append(parent)
         place = parent.name if parent is self.root else self.relative(parent.path)
         for top in folders:
             for filed in class_folders.file_under(top, self.class_depth or 1, None, split):
@@ -135,16 +155,20 @@ class Layout:
             self._check_labels(path, table)
             # Of several tables, each one's name and folders give its split.
             marks = map(split_in, [*finder.folders_of(path), name_of(path)] if len(paths) > 1 else ())
-            origin = Origin(self._describe(path, table), path, strictest([split, *marks]), table.has_labels)
+            origin = table.origin._replace(name=self._describe(path, table), split=strictest([split, *marks]))
             samples = zip(table.samples, _folder_splits(table, finder), strict=True)
-            self._add([sample._replace(origin=origin, folder_split=own) for sample, own in samples])
+            self._add([Sample(*sample[:4], own, origin, sample.line) for sample, own in samples])
 
     def _check_labels(self, path: str, table: LabelTable) -> None:
         labels = {label for sample in table.samples for label in items_of(sample.labels)}
+        home = name_of(path.rpartition("/")[0])
         if not (table.has_labels or self.class_depth) and any(
-            names_contents(label) or split_named(label) not in (None, "train") for label in labels
+            names_contents(label) or split_named(label) not in (None, "train") or labels == {home}
+            for label in labels
         ):
-            raise UserError(f"Cannot use {path}: it has no labels, and its files are not in class folders.")
+            raise UserError(
+                f"Cannot use {path}: it has no label column, and its files are not in class folders."
+            )
         is_guessed = not (self.encoding or table.encoding.startswith("utf-"))
         if is_guessed and (accented := [label for label in labels if not label.isascii()]):
             log.warning(

@@ -11,7 +11,7 @@ from ddp_suite.data.bands import Pixels
 from ddp_suite.data.images import ArrayImages
 from ddp_suite.data.preprocessing import Preprocessing
 from ddp_suite.data.readers.download import download
-from ddp_suite.data.source import Source
+from ddp_suite.data.source import STANDARD, Source
 from ddp_suite.errors import UserError
 
 _FILES = (
@@ -26,14 +26,22 @@ _CLOTHES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ank
 def mnist(root: str | Path, mirrors: Sequence[str] = (), checksums: Sequence[str] = ()) -> Source:
     train, test = _load(Path(root), ("mnist", "MNIST/raw", "MNIST"), mirrors, checksums)
     classes = [str(digit) for digit in range(10)]
-    return Source(classes, train, test=test, preprocessing=Preprocessing(28, (0.1307,), (0.3081,)))
+    return Source(
+        classes, train, test=test, preprocessing=Preprocessing(28, (0.1307,), (0.3081,)), account=STANDARD
+    )
 
 
 def fashion_mnist(root: str | Path, mirrors: Sequence[str] = (), checksums: Sequence[str] = ()) -> Source:
     train, test = _load(
         Path(root), ("fashion-mnist", "fashion_mnist", "FashionMNIST/raw"), mirrors, checksums
     )
-    return Source(_CLOTHES.split(","), train, test=test, preprocessing=Preprocessing(28, (0.286,), (0.353,)))
+    return Source(
+        _CLOTHES.split(","),
+        train,
+        test=test,
+        preprocessing=Preprocessing(28, (0.286,), (0.353,)),
+        account=STANDARD,
+    )
 
 
 def _load(

@@ -11,11 +11,12 @@ USUAL_SPLITS = {
 }
 SPLITS = USUAL_SPLITS | {
     "trainval": "train",
-    "eval": "val",
-    "evaluation": "val",
+    "eval": "eval",  # Val or test, by what else the data has.
+    "evaluation": "eval",
     "holdout": "test",
     "heldout": "test",
 }
+HELD_OUT = ("val", "test", "eval")
 _GLUED = re.compile(r"\b([xy]?)(train|val|valid|eval|test)(set|data|images|labels|[xy])?\b")
 _IMAGES = frozenset({"images", "imgs", "jpeg", "png", "jpg"})
 _CONTENTS = _IMAGES | {"data", "dataset"}
@@ -58,6 +59,8 @@ def without_split(name: str) -> tuple[str, ...]:
 def split_in(name: str) -> str | None:
     """`train`, `Training Data`, `seg_train` and `bullet train` all mention the training split."""
     named = {SPLITS[word] for word in words(name) if word in SPLITS}
+    if len(named) > 1 and "train" not in named:
+        named.discard("eval")
     return named.pop() if len(named) == 1 else None
 
 
@@ -70,6 +73,11 @@ def strictest(marks: Iterable[str | None]) -> str | None:
     """The first that holds an image out, or else train if any says so."""
     found = list(filter(None, marks))
     return next((mark for mark in found if mark != "train"), "train" if found else None)
+
+
+def names_splits(name: str) -> bool:
+    """As `splits.json` and `list_eval_partition.csv` do."""
+    return bool({"split", "splits", "partition", "partitions", "setid"} & set(words(name)))
 
 
 def is_numbered_part(name: str) -> bool:

@@ -50,9 +50,14 @@ def _shard(images: Container, file: Any, name: str, split: str | None, columns: 
     used, labels = ([label], cells[label]) if label else columns.from_binary(texts, rows)
     if not used and split in (None, "train"):
         raise columns.lack("label", header)
-    _, marks = columns.marks({column: own for column, own in texts.items() if column not in used}, rows)
-    groups = columns.groups(texts, rows)
-    return Shard(images, name, split, labels or [""] * len(rows), marks, listed.get(label or "", ()), groups)
+    others = {column: own for column, own in texts.items() if column not in used}
+    _, marks = columns.marks(others, rows)
+    groups = columns.groups(texts if columns.group else others, rows)
+    labels = labels or [""] * len(rows)
+    classes = listed.get(label or "", ())
+    return Shard(
+        images, name, split, labels, marks, classes, groups, label or "", columns.guessed_group(others)
+    )
 
 
 def _open(path: Path) -> Any:
@@ -103,7 +108,7 @@ class _Column(Container):
 
     def __init__(self, path: Path, file: Any, column: str, cache: Cache) -> None:
         super().__init__(path, cache.lease)
-        self.stamp = f"{self.stamp} {column}"
+        self.choose(column)
         self._column = column
         self._copy = None
         groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]

@@ -15,7 +15,8 @@ from ddp_suite.errors import UserError
 Place = str | tuple[Container, int]
 """A file's path, or a container and a row of it."""
 ClassOrder = list[str] | str | None
-"""dataset.classes: the names in order, a file with one to a line, or `numeric`."""
+"""dataset.classes: the names in order, a file with one to a line, `numeric` or `text`."""
+ORDERS = (None, "numeric", "text")
 
 
 class Origin(NamedTuple):
@@ -28,6 +29,10 @@ class Origin(NamedTuple):
     """What its own name or place says."""
     has_cells: bool = True
     """Else its labels are the names of folders, which cannot have a typist's slips."""
+    has_number_labels: bool = False
+    """Stored as numbers, where a table or a folder has only text."""
+    label_column: str = ""
+    guessed_group_column: str = ""
 
 
 _USERS_READER = Origin("its reader", "the samples")
@@ -66,6 +71,10 @@ class SampleTable:
     unused: list[str] = field(default_factory=list)
     folder: Folder | None = None
     """Where the paths lead, which may be into an archive."""
+    label_separator: str | None = None
+    first_label: int | None = None
+    """Which number the first of `classes` names."""
+    eval_as: str | None = None
 
     def __post_init__(self) -> None:
         self.samples = [_typed(row) if row.origin is _USERS_READER else row for row in self.samples]

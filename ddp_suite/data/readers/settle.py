@@ -11,8 +11,10 @@ import numpy as np
 from ddp_suite.data.images import FileImages, Images
 from ddp_suite.data.labels import Labels
 from ddp_suite.data.packed import PackedImages
-from ddp_suite.data.readers.classes import OneLabel, SeveralLabels, number_classes
-from ddp_suite.data.readers.naming import strictest
+from ddp_suite.data.randomness import Indices
+from ddp_suite.data.readers.classes import Names, OneLabel, SeveralLabels, has_number_labels, number_classes
+from ddp_suite.data.readers.groups import folder_groups
+from ddp_suite.data.readers.naming import is_number, strictest
 from ddp_suite.data.readers.samples import Place, Sample, SampleTable
 from ddp_suite.data.readers.text import is_missing_mark, items_of
 from ddp_suite.data.source import Account, Source
@@ -23,7 +25,10 @@ _Splits = dict[str, list[Sample]]
 
 
 def split_of(sample: Sample) -> str:
-    """Its table's or its shard's if that is held out, or else its row's, or else its folders', or train."""
+    """Its table's or its shard's if that is held out, or else its row's, or else its folders', or train.
+
+    It may still be `eval`, which `settle` makes val or test.
+    """
     return _split(sample.origin.split, sample.split or sample.folder_split)
 
 
@@ -34,10 +39,11 @@ def _split(of_origin: str | None, own: str | None) -> str:
 
 def settle(table: SampleTable, multilabel: bool = False) -> Source:
     splits = _by_split(table.samples)
+    notes = _place_eval(splits, table)
     left_out = _leave_out_unlabelled(splits, table)
     not_for_training = _ensure_train(splits, table)
     _refuse_images_on_both_sides(splits)
-    _warn_of_shared_groups(splits)
+    _refuse_empty_column(splits["train"])
     origins = {split: _origins(samples) for split, samples in splits.items()}
 
     reading = (SeveralLabels if multilabel else OneLabel)(splits, table)
@@ -48,13 +54,24 @@ def settle(table: SampleTable, multilabel: bool = False) -> Source:
         split: _images(table, own, reading.encode([names[split][place] for place in own], numbers, classes))
         for split, own in places.items()
     }
+    groups, held_out_groups, guessed_groups = _groups(splits, names, places["train"], table)
+    is_as_text = table.classes is None and all(map(is_number, classes)) and not has_number_labels(table)
+    account = Account(
+        origins,
+        table.unused + left_out,
+        not_for_training,
+        notes,
+        guessed_groups=guessed_groups,
+        guessed_order=is_as_text and not table.stored_classes,
+    )
     return Source(
         classes,
         images["train"],
         images.get("val"),
         images.get("test"),
-        account=Account(origins, table.unused + left_out, not_for_training),
-        groups=_groups(splits["train"], places["train"]),
+        account=account,
+        groups=groups,
+        held_out_groups=held_out_groups,
     )
 
 
@@ -72,6 +89,26 @@ def _by_split(samples: Sequence[Sample]) -> _Splits:
             "%s puts %d images from %s folders in train, and they are trained on.", path, count, split
         )
     return dict(splits)
+
+
+def _place_eval(splits: _Splits, table: SampleTable) -> tuple[str, ...]:
+    """It is the test split, as for Hugging Face, unless the data has one of those and no val."""
+    if "eval" not in splits:
+        return ()
+    split = table.eval_as or ("val" if "test" in splits and "val" not in splits else "test")
+    own = {*map(id, splits.pop("eval")), *map(id, splits.get(split, ()))}
+    splits[split] = [sample for sample in table.samples if id(sample) in own]
+    other = "val" if split == "test" else "test"
+    return () if table.eval_as else (f"eval is read as {split} (dataset.eval_as={other} changes that)",)
+
+
+def _refuse_empty_column(train: Sequence[Sample]) -> None:
+    origin = train[0].origin
+    if origin.label_column and not any(sample.labels for sample in train):
+        raise UserError(
+            f"Cannot use {origin.path}: its label column {origin.label_column!r} is empty. "
+            "If another has the labels, add dataset.columns.label=NAME."
+        )
 
 
 def _origins(samples: Sequence[Sample]) -> str:
@@ -120,19 +157,43 @@ def _refuse_images_on_both_sides(splits: _Splits) -> None:
             )
 
 
-def _warn_of_shared_groups(splits: _Splits) -> None:
-    groups = {
-        split: {sample.group for sample in samples if sample.group} for split, samples in splits.items()
-    }
-    for split in ("val", "test"):
-        if shared := sorted(groups["train"] & groups.get(split, set())):
-            log.warning("The data itself puts groups in both train and %s: %s.", split, some(shared))
+def _groups(
+    splits: _Splits, names: Mapping[str, Mapping[Place, Names]], train: Sequence[Place], table: SampleTable
+) -> tuple[Indices | None, dict[int, str], str]:
+    """Train's, those of them that are held out too, and where they were found if nobody named them.
+
+    An image with none is a group of its own.
+    """
+    grouped = [sample for samples in splits.values() for sample in samples if sample.group]
+    groups = {sample.image: str(sample.group) for sample in grouped}
+    column = grouped[0].origin.guessed_group_column if grouped else ""
+    guessed = column and f"from the column {column}"
+    if table.folder and not grouped:
+        groups, guessed = _groups_from_folders(names, table.folder.path)
+    if not any(place in groups for place in train):
+        return None, {}, ""
+    own = [groups.get(place) or _own_group(place) for place in train]
+    numbers = {group: number for number, group in enumerate(sorted(set(own)))}
+    held_out = {groups.get(place) for split in names.keys() - {"train"} for place in names[split]}
+    shared = {number: group for group, number in numbers.items() if group in held_out}
+    return np.array([numbers[group] for group in own], np.int64), shared, guessed
 
 
-def _groups(samples: Sequence[Sample], places: Sequence[Place]) -> list[str] | None:
-    """An image with none is a group of its own."""
-    groups: Mapping[Place, str] = {sample.image: sample.group for sample in samples if sample.group}
-    return [groups.get(place) or _own_group(place) for place in places] if groups else None
+def _groups_from_folders(names: Mapping[str, Mapping[Any, Names]], top: str) -> tuple[dict[Place, str], str]:
+    def classes_in(*splits: str) -> dict[str, set[str]]:
+        found = defaultdict[str, set[str]](set)
+        for folder, own in {(p.rpartition("/")[0], own) for s in splits for p, own in names[s].items()}:
+            found[folder].update(own)
+        return found
+
+    if not (found := folder_groups(classes_in("train"), top)):
+        return {}, ""
+    splits = ["train"]
+    if found.are_patients and (in_all := folder_groups(classes_in(*names), top)):
+        found = in_all
+        splits = list(names)
+    groups = {p: found.by_folder.get(p.rpartition("/")[0], "") for split in splits for p in names[split]}
+    return {place: group for place, group in groups.items() if group}, f"folders such as {found.example}"
 
 
 def _own_group(place: Place) -> str:

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import bracex
+
 from ddp_suite.data.labels import SEPARATOR
 from ddp_suite.data.packed import Container
 from ddp_suite.data.readers.columns import Marks
@@ -17,13 +19,17 @@ from ddp_suite.data.readers.naming import (
     is_number,
     is_numbered_part,
     names_contents,
+    names_splits,
     split_in,
     strictest,
 )
 from ddp_suite.data.readers.samples import ClassOrder, Origin, Sample, SampleTable
+from ddp_suite.data.readers.settle import split_of
 from ddp_suite.data.readers.text import Cell, items_of
 from ddp_suite.errors import UserError, some
 
+_SPLIT_TABLES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
+_MOST_SHARDS = 1_000_000
 _TABLES = (".csv", ".tsv", ".jsonl", "classes.txt", "classnames.txt")
 
 
@@ -38,6 +44,8 @@ class Shard:
     classes: Sequence[str] = ()
     """In the file's own order, if it lists them."""
     groups: Sequence[str] | None = None
+    label_column: str = ""
+    guessed_group_column: str = ""
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,7 @@ class Files:
     unused: list[str]
     are_chosen: bool = False
     """By the user's own pattern."""
+    split_files: Sequence[Path] = ()
 
     def name(self, path: Path) -> str:
         return path.name if path == self.root else str(path.relative_to(self.root))
@@ -56,7 +65,7 @@ def find_shards(root: Path, suffixes: tuple[str, ...], leaves_unmarked: bool = T
     """Beside files that are named train, those with no split in their names are left unused."""
     if root.is_file():
         return Files(root, {root: split_in(root.name)}, [])
-    if not root.is_dir() and (matches := sorted(map(Path, glob.glob(str(root))))):  # noqa: PTH207
+    if not root.is_dir() and (matches := _matches(str(root))):
         top = Path(os.path.commonpath([path.parent for path in matches]))
         splits = {path: _split_named_by(path, top) for path in matches if path.is_file()}
         return Files(top, splits, [], are_chosen=True)
@@ -69,7 +78,26 @@ def find_shards(root: Path, suffixes: tuple[str, ...], leaves_unmarked: bool = T
     is_picky = leaves_unmarked and "train" in marks.values()
     splits = {path: mark for path, mark in marks.items() if mark or not is_picky}
     unused = [p for p in everything if p not in splits and (p in marks or p.name.lower().endswith(_TABLES))]
-    return Files(root, splits, [str(path.relative_to(root)) for path in unused])
+    of_splits = [
+        p for p in everything if p not in marks and names_splits(p.name) and p.suffix in _SPLIT_TABLES
+    ]
+    return Files(root, splits, [str(path.relative_to(root)) for path in unused], split_files=of_splits)
+
+
+def is_pattern(root: str) -> bool:
+    return any(sign in root for sign in "*{")
+
+
+def _matches(pattern: str) -> list[Path]:
+    """WebDataset's `{000..146}` names each shard, so none may be missing."""
+    try:
+        names = bracex.expand(pattern, keep_escapes=True, limit=_MOST_SHARDS)
+    except bracex.ExpansionLimitException:
+        raise UserError(f"dataset.root={pattern} names over {_MOST_SHARDS:,} files, the limit.") from None
+    found = {name: glob.glob(name) for name in names}  # noqa: PTH207
+    if len(names) > 1 and (missing := [name for name, paths in found.items() if not paths]):
+        raise UserError(f"dataset.root={pattern} names files that are not there: {some(missing, 3)}.")
+    return sorted({Path(path) for paths in found.values() for path in paths})
 
 
 def _split_named_by(path: Path, top: Path) -> str | None:
@@ -113,7 +141,13 @@ def table_of_shards(files: Files, shards: Sequence[Shard], classes: ClassOrder) 
     _refuse_several_sets(files, shards)
     samples = []
     for shard in shards:
-        origin = Origin(shard.name, str(shard.container.path), shard.split)
+        origin = Origin(
+            shard.name,
+            str(shard.container.path),
+            shard.split,
+            label_column=shard.label_column,
+            guessed_group_column=shard.guessed_group_column,
+        )
         # The name of a file that is all the data says less than its rows do.
         of_marked = origin._replace(split=None) if files.root.is_file() else origin
         rows = zip(shard.labels, shard.marks, shard.groups or [""] * len(shard.labels), strict=True)
@@ -121,18 +155,24 @@ def table_of_shards(files: Files, shards: Sequence[Shard], classes: ClassOrder) 
             Sample((shard.container, row), labels, mark, group, origin=of_marked if mark else origin)
             for row, (labels, mark, group) in enumerate(rows)
         ]
+    if files.split_files and all(split_of(sample) == "train" for sample in samples):
+        raise UserError(
+            f"{files.split_files[0]} may hold images out, but beside shards and arrays it is not read. "
+            "Save each split's own files. To train on them all, give dataset.root a pattern such as "
+            "'DIR/*.tar'."
+        )
     stored_classes = list(dict.fromkeys(name for shard in shards for name in shard.classes))
     return SampleTable(samples, classes, files.root, stored_classes, files.unused)
 
 
-def named(cells: Sequence[Cell], classes: Sequence[str] = ()) -> list[Cell]:
+def named(cells: Sequence[Cell], classes: Sequence[str] = (), first: int = 0) -> list[Cell]:
     """Class numbers as names. -1 is how Hugging Face marks an image with no label."""
     if classes:
         cells = [_numbers_in(cell) for cell in cells]
     items = {item for cell in set(cells) for item in items_of(cell)}
     names = {item: class_name(item) for item in items}
     if classes and all(map(is_number, items - {""})):
-        names = {"": "", "-1": ""} | {str(number): name for number, name in enumerate(classes)}
+        names = {"": "", "-1": ""} | {str(number): name for number, name in enumerate(classes, first)}
         if odd := items - set(names):
             raise ValueError(f"it names {len(classes)} classes, but has the label {min(odd)}")
     renamed: dict[Cell, Cell] = {

@@ -19,7 +19,9 @@ Lines = Iterator[tuple[int, list[str]]]
 """Each line's number and cells. One at a time, so that a bad table is refused at once."""
 
 
-def read_cells(text: str, columns: Columns, is_image: Callable[[str], object]) -> tuple[list[str], Lines]:
+def read_cells(
+    text: str, columns: Columns, is_image: Callable[[str], object], is_of_splits: bool = False
+) -> tuple[list[str], Lines]:
     """The right separator is the one that reveals a header, or else a file's name in the first cell."""
     starts = {s: list(itertools.islice(_lines(text, s, _HEADER_LINES), 20)) for s in _SEPARATORS}
 
@@ -46,7 +48,7 @@ def read_cells(text: str, columns: Columns, is_image: Callable[[str], object]) -
     for separator, start in starts.items():
         width = len(start[0][1]) if may_lack_a_header and start and is_image(start[0][1][0]) else 0
         if width in (1, 2) and all(len(cells) == width for _, cells in _lines(text, separator)):
-            is_split = all(split_named(cells[-1]) for _, cells in _lines(text, separator))
+            is_split = is_of_splits or all(split_named(cells[-1]) for _, cells in _lines(text, separator))
             return ["file", "split" if is_split else "label"][:width], _lines(text, separator)
     for separator, position, column in headers:
         if is_followed_by_a_file(separator, position, column):
@@ -113,3 +115,15 @@ def _below_header(lines: Lines, header: list[str]) -> Lines:
             raise ValueError(f"line {line} has more cells than the header. Quote text with separators")
         if plain(cells[0]) != spellings[0] or list(map(plain, cells)) != spellings:
             yield line, cells[:width] + [""] * (width - len(cells))
+
+
+def column_of_images(text: str, is_image: Callable[[str], object]) -> str | None:
+    """By its cells, for a table whose first line is a header of unknown names."""
+    for separator in _SEPARATORS:
+        header, *rows = [
+            cells for _, cells in itertools.islice(_lines(text, separator, _HEADER_LINES), 6)
+        ] or [[]]
+        for name, *cells in zip(header, *rows, strict=False):
+            if cells and not is_image(name) and all("." in cell and is_image(cell) for cell in cells):
+                return str(name)
+    return None

@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ddp_suite.data.readers import split_files
 from ddp_suite.data.readers.columns import Columns
 from ddp_suite.data.readers.file_finder import FileFinder
-from ddp_suite.data.readers.label_table import TABLE_SUFFIXES, LabelTable, read_label_table
+from ddp_suite.data.readers.label_table import TABLE_SUFFIXES, LabelTable, UnclearTable, read_label_table
 from ddp_suite.data.readers.layout import Layout
 from ddp_suite.data.readers.listing import Folder, name_of
-from ddp_suite.data.readers.naming import SPLITS, split_in, words
+from ddp_suite.data.readers.naming import HELD_OUT, SPLITS, names_splits, split_in, words
 from ddp_suite.data.readers.settle import split_of
+from ddp_suite.data.readers.split_files import SplitFile
+from ddp_suite.data.readers.text import Cell
 from ddp_suite.errors import UserError, counted, some
 
 log = logging.getLogger(__name__)
@@ -38,7 +41,7 @@ _MOST_FOLDERS_LOOKED_INTO = 9
 _OTHER_READERS = {
     "dataset=parquet": (".parquet",),
     "dataset=webdataset": (".tar", ".cls"),
-    "dataset=arrays": (".npz", ".npy", ".h5", ".hdf5"),
+    "dataset=arrays": (".npz", ".npy", ".h5", ".hdf5", ".mat"),
     "dataset.root=THE_ARCHIVE": (".zip", ".tgz", ".tar.gz"),
 }
 
@@ -58,6 +61,8 @@ class UnusedFiles:
         self._layout = layout
         self._spares = list[_UnusedTable]()
         self._files = list[str]()
+        self._beside = list[tuple[Folder, str]]()
+        self._unclear = list[UserError]()
         for folder in layout.packaging:
             beside = [
                 inner
@@ -66,12 +71,17 @@ class UnusedFiles:
             ]
             files = [path for place in (folder, *beside) for path in place.files if path not in layout.tables]
             self._files += filter(_may_hold_labels, files)
-            self._spares += _spare_tables(layout, folder, files)
+            self._beside += [(folder, path) for path in files]
+            self._spares += _spare_tables(layout, folder, files, self._unclear)
 
     def unused(self) -> list[str]:
         layout = self._layout
         used = {str(sample.image) for sample in layout.samples}
-        tables = dict.fromkeys([*(spare.path for spare in self._spares), *self._files])
+        tables = [
+            p
+            for p in dict.fromkeys([*(spare.path for spare in self._spares), *self._files])
+            if p not in layout.tables
+        ]
         return [*self._unreadable(), *map(layout.relative, tables), *self._unused_images(layout.root, used)]
 
     def _unreadable(self) -> list[str]:
@@ -132,6 +142,7 @@ class UnusedFiles:
 
     def check(self) -> None:
         """Refuses class folders that a table beside them contradicts, in its labels or its splits."""
+        self._refuse_unreadable_class()
         if not self._spares:
             return
         layout = self._layout
@@ -140,29 +151,80 @@ class UnusedFiles:
         for spare in self._spares:
             own = split_in(name_of(spare.path))
             rows = [sample for sample in spare.table.samples if sample.image in train]
-            held_out = list(
-                {row.image: row for row in rows if (row.split or own) in ("val", "test")}.values()
-            )
-            pairs = {(train[row.image], row.labels) for row in rows}
-            is_alike = len(pairs) == len({ours for ours, _ in pairs}) == len({theirs for _, theirs in pairs})
+            held_out = list({row.image: row for row in rows if (row.split or own) in HELD_OUT}.values())
+            is_alike = _are_alike({(train[row.image], row.labels) for row in rows})
             with_others = self._override(
                 [s for s in self._spares if _are_siblings(s, spare)], *layout.tables.values()
             )
-            if held_out and not layout.tables:
+            if held_out and spare.table.has_labels and not layout.tables:
                 raise UserError(
                     f"{spare.path} holds out {counted(len(held_out), 'image')} of the class folders, such as "
                     f"{held_out[0].image_name}. To follow it, add {with_others}. "
                     "To train on them all the same, add dataset.labels=null."
                 )
-            if held_out:
-                log.warning("%s holds out %d images that are trained on.", spare.path, len(held_out))
-            elif spare.table.has_labels and not is_alike and not layout.tables:
+            if spare.table.has_labels and not is_alike and not layout.tables:
                 raise UserError(
                     f"{spare.path} labels the images otherwise than their folders do. To follow it, add "
                     f"{with_others}. To follow the folders, add dataset.labels=null."
                 )
-            elif spare.table.has_labels and layout.tables and own and own not in splits:
+            if spare.table.has_labels and layout.tables and own and own not in splits and not held_out:
                 log.warning("%s is not read. To use it as %s, set %s.", spare.path, own, with_others)
+
+    def _refuse_unreadable_class(self) -> None:
+        layout = self._layout
+        for folder in (inner for parent in layout.class_parents for inner in parent.folders):
+            if (
+                not layout.class_depth
+                and not folder.holds_images
+                and (odd := [p for p in folder.files if p.lower().endswith(_UNREADABLE)])
+            ):
+                raise UserError(
+                    f"{folder.path} may be a class, but files such as {name_of(odd[0])} are of a format that "
+                    "is not read. Convert them. If it is no class, add dataset.class_depth=1."
+                )
+
+    def follow_split_files(self) -> None:
+        """Takes out of train what the files beside the data hold out."""
+        layout = self._layout
+        if not layout.table_names:
+            return
+        held_out = set(map(split_of, layout.samples)) - {"train"}
+        is_chosen = len(layout.table_names) > 1 or layout.columns.split is not None
+        if self._unclear and not held_out:
+            raise UserError(f"{self._unclear[0]} To do without that file, {split_files.IGNORING}.")
+        if is_chosen and held_out:  # The other files are other protocols.
+            return
+        found = dict(self._split_files())
+        for _, path in self._beside:
+            if (
+                names_splits(name_of(path))
+                and _may_hold_labels(path)
+                and not (held_out or any(found.values()))
+            ):
+                raise split_files.refuse_unread(path)
+        files = [SplitFile(layout.relative(path), marks) for path, marks in found.items() if marks]
+        if files:
+            layout.samples = split_files.with_splits_of(files, layout.samples)
+            used = {sample.origin.name for sample in layout.samples}
+            layout.tables |= {path: "" for path in found if layout.relative(path) in used}
+
+    def _split_files(self) -> Iterator[tuple[str, dict[str, str]]]:
+        labels = {sample.image: sample.labels for sample in self._layout.samples} if self._spares else {}
+        for spare in self._spares:
+            rows = [row for row in spare.table.samples if row.image in labels]
+            own = None if names_splits(name_of(spare.path)) else split_in(name_of(spare.path))
+            # A competition's test table may share its files' names with train's, but not their labels.
+            is_about_ours = not spare.table.has_labels or _are_alike(
+                {(labels[r.image], r.labels) for r in rows}
+            )
+            marks = {str(row.image): row.split or own for row in rows if is_about_ours or row.split}
+            yield spare.path, {image: split for image, split in marks.items() if split}
+        finders: dict[Folder, FileFinder] = {}
+        nested = [(f, path) for f, path in self._beside if path.lower().endswith(split_files.NESTED_SUFFIXES)]
+        for folder, path in nested if len(nested) < _MOST_FILES_BESIDE else ():
+            with suppress(UserError):  # A folder that cannot be listed.
+                finders[folder] = finders.get(folder) or FileFinder(folder)
+                yield path, split_files.read_nested(path, finders[folder])
 
     @staticmethod
     def _override(spares: list[_UnusedTable], *read: str) -> str:
@@ -174,8 +236,15 @@ class UnusedFiles:
         return shlex.quote(f"dataset.labels={value}") if names else ""
 
 
+def _are_alike(pairs: set[tuple[Cell, Cell]]) -> bool:
+    """Whether two labellings differ only in their names."""
+    return len(pairs) == len({ours for ours, _ in pairs}) == len({theirs for _, theirs in pairs})
+
+
 def _may_hold_labels(path: str) -> bool:
-    is_a_list = path.lower().endswith(".txt") and {*SPLITS, "labels", "split"} & set(words(name_of(path)))
+    is_a_list = path.lower().endswith(".txt") and {*SPLITS, "labels", "split", "splits", "partition"} & set(
+        words(name_of(path))
+    )
     return path.lower().endswith(_DATA_SUFFIXES) or bool(is_a_list)
 
 
@@ -190,7 +259,9 @@ def _are_siblings(one: _UnusedTable, other: _UnusedTable) -> bool:
     return one is other or (is_per_split and is_alike)
 
 
-def _spare_tables(layout: Layout, folder: Folder, files: list[str]) -> Iterator[_UnusedTable]:
+def _spare_tables(
+    layout: Layout, folder: Folder, files: list[str], unclear: list[UserError]
+) -> Iterator[_UnusedTable]:
     tables = [
         p for p in files if p.lower().endswith(TABLE_SUFFIXES) and "submission" not in words(name_of(p))
     ]
@@ -200,8 +271,11 @@ def _spare_tables(layout: Layout, folder: Folder, files: list[str]) -> Iterator[
     with suppress(UserError):  # A folder that cannot be listed.
         finder = FileFinder(folder)
         for path in tables[:_MOST_TABLES]:
-            for columns in dict.fromkeys([layout.columns, Columns()]):
-                with suppress(UserError):  # Then it is about something else.
+            for columns in dict.fromkeys([layout.columns, Columns(split_order=layout.columns.split_order)]):
+                try:
                     table = read_label_table(path, finder, columns, layout.encoding, is_named=False)
+                except UserError as error:  # Otherwise it is about something else.
+                    unclear += [error] if isinstance(error, UnclearTable) else []
+                else:
                     yield _UnusedTable(path, path.removeprefix(folder.path + "/"), table)
                     break

@@ -1,16 +1,20 @@
 """WebDataset's tar shards: files that share a name up to its first dot make one sample."""
 
+import io
 import json
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from ddp_suite.data.cache import Cache
 from ddp_suite.data.packed import Container, read_span
 from ddp_suite.data.readers.archives import Span, Tar, indexing, plain_tar, tar_spans
 from ddp_suite.data.readers.columns import Columns
+from ddp_suite.data.readers.columns import plain as plain_name
+from ddp_suite.data.readers.groups import group_column
 from ddp_suite.data.readers.listing import IMAGE_SUFFIXES, is_visible
 from ddp_suite.data.readers.naming import split_named, strictest
 from ddp_suite.data.readers.samples import ClassOrder, SampleTable
@@ -19,7 +23,7 @@ from ddp_suite.data.readers.text import Cell, as_cell, as_text_columns
 from ddp_suite.errors import some
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-_LABELS = ("cls", "cls2", "class", "label")
+_LABELS = ("cls", "cls2", "class", "label", "cls.npy", "label.npy", "labels.npy")
 _LONGEST_FIELD = 2**20
 _Files = dict[str, Span]
 """Its files, by what follows the first dot."""
@@ -33,26 +37,26 @@ def read_webdataset(root: Path, columns: Columns, classes: ClassOrder, cache: Ca
         with indexing(path):
             plain = plain_tar(path, cache)
             make_index = partial(_index, plain, columns, split in (None, "train"))
-            index = cache.remembered(
+            label, guessed_group, *index = cache.remembered(
                 f"{path.absolute()} {columns}", "samples", Container(path).stamp, make_index
             )
             images = Tar(path, [entry[:3] for entry in index], plain, cache.lease)
         labels = named([as_cell(entry[3]) for entry in index])
         marks = [entry[4] for entry in index]
-        groups = [entry[5] for entry in index] if columns.group else None
-        shards.append(Shard(images, files.name(path), split, labels, marks, groups=groups))
+        groups = [entry[5] for entry in index]
+        shards.append(Shard(images, files.name(path), split, labels, marks, (), groups, label, guessed_group))
     return table_of_shards(files, shards, classes)
 
 
 def _index(plain: Path, columns: Columns, needs_labels: bool) -> list[Any]:
-    """For each sample, its image's span, its label, its split and its group."""
+    """The columns of labels and of guessed groups, and then each sample's span, label, split and group."""
     samples = _samples(tar_spans(plain))
     images = [_image(sample, columns) for sample in samples]
     fields = [_fields(plain, sample, columns) for sample in samples]
     header = list(dict.fromkeys(key for own in fields for key in own))
     label = next((name for name in _LABELS if name in header and not columns.label), None)
     label = label or columns.find("label", header)
-    if samples and needs_labels and not label and (columns.label or header):
+    if samples and needs_labels and not label:
         raise columns.lack("label", list(dict.fromkeys([*samples[0], *header])))
     others = as_text_columns(
         {name: [own.get(name, "") for own in fields] for name in header if name != label}
@@ -64,7 +68,8 @@ def _index(plain: Path, columns: Columns, needs_labels: bool) -> list[Any]:
         strictest([m, _folder_mark(name, own)]) for m, name, own in zip(marks, names, labels, strict=True)
     ]
     groups = (columns.groups(others, names) if samples else None) or [""] * len(samples)
-    return [[*image, *rest] for image, *rest in zip(images, labels, marks, groups, strict=True)]
+    entries = [[*image, *rest] for image, *rest in zip(images, labels, marks, groups, strict=True)]
+    return [label or "", columns.guessed_group(others), *entries]
 
 
 def _folder_mark(name: str, label: Cell) -> str | None:
@@ -107,13 +112,21 @@ def _image(sample: _Files, columns: Columns) -> Span:
 def _fields(plain: Path, sample: _Files, columns: Columns) -> dict[str, Cell]:
     fields: dict[str, Cell] = {}
     for suffix, (name, start, size) in sample.items():
-        is_text = suffix in (*_LABELS, "split", columns.label, columns.split, columns.group)
+        is_text = suffix in (*_LABELS, "split", columns.label, columns.split, columns.group) or bool(
+            group_column([plain_name(suffix)])
+        )
         if (is_text or suffix == "json") and size <= _LONGEST_FIELD:
             content = read_span(plain, start, size)
             try:
-                value = json.loads(content) if suffix == "json" else content.decode()
-            except (ValueError, RecursionError) as error:
+                value = _value(suffix, content)
+            except (ValueError, EOFError, RecursionError) as error:
                 raise ValueError(f"{name} cannot be read: {error}") from error
             own = value if isinstance(value, dict) else {suffix: value}
             fields |= {key: as_cell(cell) for key, cell in own.items() if is_text or key not in fields}
     return fields
+
+
+def _value(suffix: str, content: bytes) -> Any:
+    if suffix.endswith("npy"):
+        return np.load(io.BytesIO(content)).squeeze()
+    return json.loads(content) if suffix.endswith("json") else content.decode()

@@ -12,9 +12,10 @@ from ddp_suite.checking import settings
 from ddp_suite.data import Preprocessing, Source
 from ddp_suite.data.builder import DataBuilder, DatasetSettings
 from ddp_suite.data.readers.classes import listed_classes
+from ddp_suite.data.readers.naming import is_number
 from ddp_suite.errors import UserError, some
 from ddp_suite.jobs.building.from_config import instantiate_metrics, loss_target, task_target
-from ddp_suite.jobs.building.model import ModelBuilder
+from ddp_suite.jobs.building.model import ModelBuilder, refuse_unknown_order
 from ddp_suite.models.imagenet_classes import class_namings
 from ddp_suite.models.trial import try_model
 from ddp_suite.models.weights import head_size, load_weights, own_preprocessing
@@ -98,9 +99,13 @@ def checkpoint_of(config: Config, data: tuple[DataBuilder, Source] | None = None
     if names and len(names) != count:
         raise UserError(f"classes has {len(names)} names, but the model has {count} outputs.")
     usual = class_namings(first, count) if build.is_pretrained else []
+    namings = [names] if names else usual
+    if data and path and not names:
+        refuse_unknown_order(data[1], count, path)
+        namings = [*_by_order(data[1].classes, count), *usual]
     return found | {
         "model": model.state_dict(),
-        "classes": _classes([names] if names else usual, count, data and data[1].classes, bool(names)),
+        "classes": _classes(namings, count, data and data[1].classes, bool(names)),
         "preprocessing": preprocessing.as_dict(),
         "config": {"dataset": {}},
         "data_fingerprint": "",
@@ -129,6 +134,16 @@ def _preprocessing(
     return wanted.applied_to(known or Preprocessing(1, (0,) * channels, (1,) * channels))
 
 
+def _by_order(classes: list[str], count: int) -> list[list[str]]:
+    """Numbers name an outside head's outputs in the data's order, as they do in training."""
+    if not all(map(is_number, classes)):
+        return []
+    if len(classes) == count:
+        return [classes]
+    is_as_text = classes != sorted(classes, key=int)
+    return [sorted(map(str, range(count)))] if is_as_text else []
+
+
 def _classes(namings: list[list[str]], count: int, of_data: list[str] | None, are_named: bool) -> list[str]:
     """The naming that has the data's classes. If nobody named the outputs, they may go by order."""
     namings = [*namings, list(map(str, range(count)))]
@@ -140,7 +155,5 @@ def _classes(namings: list[list[str]], count: int, of_data: list[str] | None, ar
             f"The model's {count} outputs ({some(namings[0], 3)}) are not the data's classes "
             f"({some(of_data, 3)}). Name the outputs in order with classes=[...] or classes=FILE."
         )
-    log.warning(
-        "The model's outputs are taken to be the data's classes in this order: %s.", some(of_data, 10)
-    )
+    log.info("The model's outputs are taken to be the data's classes in this order: %s.", some(of_data, 10))
     return of_data

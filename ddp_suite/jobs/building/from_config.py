@@ -1,7 +1,7 @@
 """From a training job's config to its objects."""
 
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,21 +13,24 @@ from ddp_suite.data import Source
 from ddp_suite.data.builder import DataBuilder, DatasetSettings, LoaderSettings
 from ddp_suite.data.cache import Cache
 from ddp_suite.errors import UserError
-from ddp_suite.jobs.building.model import ModelBuilder, initial_model
+from ddp_suite.jobs.building.model import ModelBuilder, initial_model, starting_weights
 from ddp_suite.jobs.building.targets import Target, find_target
 from ddp_suite.runs.config import Config, flatten
 from ddp_suite.runs.credentials import revealed
 from ddp_suite.runs.job import Job
+from ddp_suite.runs.records import Result
 from ddp_suite.tasks import Metric
 from ddp_suite.tracking.background import BackgroundSender
 from ddp_suite.tracking.destination import Destination
 from ddp_suite.training.components import Components, seed_initial_weights, set_up_task, trainer_settings
 from ddp_suite.training.optimizers import OptimizerFactory
 from ddp_suite.training.schedules import ScheduleSettings
+from ddp_suite.training.seen import Ancestry, training_source
 
 _NEEDS = {
     "scheduler.warmup": "scheduler.warmup_epochs",
     "scheduler.warmup_start_factor": "scheduler.warmup_epochs",
+    "dataset.score_seen": "weights",
     "mlflow.log_model": "mlflow.enabled",
     "mlflow.register_as": "mlflow.enabled",
 }
@@ -79,16 +82,27 @@ class ConfigBuilder:
             name: own.instantiate(destination, self._sender) for name, own in self._callbacks.items()
         }
 
-        source = source or self.data.training_source(job.typed)
+        start = starting_weights(job)
+        source = source or training_source(job, self.data, start)
         seed_initial_weights(seed)
-        model, preprocessing = initial_model(job, self._model, self.data, source)
+        model, preprocessing = initial_model(job, self._model, self.data, source, start)
         data = self.data.prepare(source, preprocessing)
         task = self._task.instantiate(num_classes=len(data.classes))
         loss = self._loss.instantiate(class_counts=data.class_counts(), image_count=len(source.train))
         set_up_task(task, loss, metrics, data)
 
         components = Components(
-            model, data, augment, task, optimizer, schedule, sync, callbacks, trainer, seed
+            model,
+            data,
+            augment,
+            task,
+            optimizer,
+            schedule,
+            sync,
+            callbacks,
+            trainer,
+            seed,
+            Ancestry.of(start),
         )
         components.check(job, self.backend, ranks)
         return components
@@ -136,6 +150,17 @@ def data_builder(job: Job) -> DataBuilder:
 
     loader = settings(LoaderSettings, "loader", job.config["loader"])
     return DataBuilder(read, name, wanted, loader, job.started, multilabel)
+
+
+def inputs_of(job: Job) -> Result:
+    start = starting_weights(job)
+    data = data_builder(replace(job, typed=frozenset()))
+    source = data.identify(training_source(replace(job, typed=frozenset()), data, start))
+    return {
+        "data_fingerprint": source.fingerprint(),
+        "content_fingerprint": source.content_fingerprint(),
+        "start_weights_hash": Ancestry.of(start).weights_hash,
+    }
 
 
 def _is_set(value: object) -> bool:

@@ -83,8 +83,27 @@ class ModelBuilder:
         return model, preprocessing
 
 
+def starting_weights(job: Job) -> Checkpoint:
+    """Empty without `weights`, and for a run that goes on."""
+    path = None if job.has_checkpoint else job.config["weights"]
+    return load_any_weights(find_checkpoint(Path(path))) if path else Checkpoint()
+
+
+def refuse_unknown_order(source: Source, outputs: int, origin: object) -> None:
+    """For a head that does not name its classes. `10` comes before `2` in torchvision's folders."""
+    numbers = list(map(str, range(outputs)))
+    if not source.account.guessed_order:
+        return
+    if sorted(numbers) != numbers or sorted(source.classes, key=int) != source.classes:
+        raise UserError(
+            f"{origin} does not name its outputs, and the classes are numbers. If they were in the order "
+            "0, 1, 2, ..., add dataset.classes=numeric. If in the order 0, 1, 10, 11, 2, ..., as "
+            "torchvision's ImageFolder has them, add dataset.classes=text."
+        )
+
+
 def initial_model(
-    job: Job, build: ModelBuilder, data: DataBuilder, source: Source
+    job: Job, build: ModelBuilder, data: DataBuilder, source: Source, found: Checkpoint
 ) -> tuple[nn.Module, Preprocessing]:
     """A resumed run's weights come later, from rank 0."""
     class_count = len(source.classes)
@@ -92,7 +111,6 @@ def initial_model(
         preprocessing = data.preprocessing(source, Preprocessing(**job.earlier["preprocessing"]), True)
         return build.to_fit(None, class_count, preprocessing)
     path = find_checkpoint(Path(job.config["weights"])) if job.config["weights"] else None
-    found = load_any_weights(path) if path else Checkpoint()
     stored = found.get("preprocessing")
     if stored:
         model, preprocessing = build.to_fit(
@@ -115,5 +133,7 @@ def initial_model(
             path.name,
         )
     classes = (found["classes"], source.classes) if "classes" in found else None
-    load_weights(model, found["model"], str(path), classes)
+    keeps_head = load_weights(model, found["model"], str(path), classes)
+    if keeps_head and not classes:
+        refuse_unknown_order(source, class_count, path)
     return model, preprocessing

@@ -13,6 +13,7 @@ from ddp_suite.backends.runtime import Runtime
 from ddp_suite.checking import settings
 from ddp_suite.data import Source
 from ddp_suite.data.builder import DatasetSettings
+from ddp_suite.data.readers.shards import is_pattern
 from ddp_suite.jobs.building.from_checkpoint import (
     TrainedSettings,
     checkpoint_of,
@@ -86,7 +87,9 @@ def _stored_dataset(trained: Trained) -> Config:
         return section
     ours = shipped(f"dataset/{section['_target_'].rpartition('.')[2]}")
     kept = {
-        k: v for k, v in section.items() if k != "mirrors" and (k != "root" or Path(v).exists() or "*" in v)
+        k: v
+        for k, v in section.items()
+        if k != "mirrors" and (k != "root" or Path(v).exists() or is_pattern(v))
     }
     mirrors = {"mirrors": ours["mirrors"]} if "mirrors" in ours else {}
     return {"root": "data" if mirrors or ours["_target_"].endswith(".digits") else REQUIRED} | kept | mirrors

@@ -1,6 +1,6 @@
 """`ddp-suite predict`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import NonNegativeInt, PositiveInt
@@ -51,7 +51,7 @@ def predict(typed: list[str]) -> int:
     checkpoint = trained.checkpoint or checkpoint_of(config)
     preprocessing = Preprocessing(**checkpoint["preprocessing"])
     if wanted.value_range:
-        preprocessing = replace(preprocessing, value_range=wanted.value_range)
+        preprocessing = preprocessing.with_levels(wanted.value_range)
     files = files_to_label(Path(wanted.input), wanted.skip_broken, preprocessing)
     backend = instantiate_backend(config["backend"])
     require_working(backend)

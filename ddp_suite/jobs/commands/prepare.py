@@ -14,6 +14,7 @@ from ddp_suite.data.packed import PackedImages
 from ddp_suite.data.splits import stratified
 from ddp_suite.errors import JobError, UserError, counted, some
 from ddp_suite.jobs.building.from_config import ConfigBuilder
+from ddp_suite.jobs.building.model import starting_weights
 from ddp_suite.jobs.config.composing import fresh_folder, read_arguments
 from ddp_suite.jobs.config.resolving import training_config
 from ddp_suite.reports.sheets import COLUMNS, draw_sheet
@@ -23,6 +24,7 @@ from ddp_suite.runs.logs import log
 from ddp_suite.runs.outputs import Outputs
 from ddp_suite.tracking.background import BackgroundSender
 from ddp_suite.training.components import Components
+from ddp_suite.training.seen import training_source
 
 _HOW_READ = {FileImages: "read from files", PackedImages: "read in place", ArrayImages: "in memory"}
 
@@ -37,7 +39,7 @@ def prepare(typed: list[str]) -> int:
     outputs.refuse_to_replace("Choose another hydra.run.dir.")
     builder = ConfigBuilder(job, BackgroundSender())
     builder.backend = CpuGloo(channels_last=False)
-    source = builder.data.training_source(job.typed)
+    source = training_source(job, builder.data, starting_weights(job))
     if not builder.data.settings.skip_broken:
         _refuse_broken_files(source)
     components = builder.build(1, source)

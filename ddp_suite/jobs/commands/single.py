@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,8 @@ from ddp_suite.jobs.config.search_path import hydra_runtime, job_overrides
 from ddp_suite.jobs.config.stored import escaped, hand_to_hydra, is_hydras, merged, usable_again
 from ddp_suite.jobs.process import Process
 from ddp_suite.launch.importing import importing_for_good
+from ddp_suite.launch.local import in_child
+from ddp_suite.launch.watchdog import Sign
 from ddp_suite.reports.announce import announce
 from ddp_suite.runs import resuming
 from ddp_suite.runs.config import flatten, without_free_keys
@@ -29,6 +32,7 @@ from ddp_suite.runs.job import Job, Start, refusal_of
 from ddp_suite.runs.keys import Trait, has_trait
 from ddp_suite.runs.logs import log
 from ddp_suite.runs.outcome import Outcome
+from ddp_suite.runs.records import Result, has_same_inputs
 from ddp_suite.tracking.background import finish_tracking
 from ddp_suite.tracking.destination import Destination
 
@@ -65,6 +69,39 @@ def train_job(job: Job, process: Process) -> tuple[Job, Outcome]:
 def failure(outcome: Outcome) -> JobFailed:
     """For Hydra's callbacks."""
     return JobFailed(scrubbed(outcome.error or f"The job ended with status {outcome.exit_status}."))
+
+
+def read_inputs(job: Job, process: Process) -> Result:
+    """What tells a job's data and starting weights from others. A launcher's other ranks wait meanwhile."""
+    import torch
+
+    from ddp_suite.jobs.building.from_config import inputs_of
+    from ddp_suite.jobs.ranks.agreement import rendezvous_settings
+
+    method, timeout = rendezvous_settings(job.given or {})
+
+    def read() -> Result:
+        torch.set_num_threads(1)  # A thread pool would hang in a fork.
+        child = process.for_own_rank(process.placement)
+        with child.watched(timeout), child.watchdog.during("reading the data"):
+            return inputs_of(job)
+
+    process.meet(method, timeout)
+    with process.watched(timeout), process.watchdog.during("reading the data", Sign.NONE):
+        return in_child(read, timeout)
+
+
+def _refusal_of_other_inputs(job: Job, process: Process) -> str | None:
+    """`resume=auto` must not pass a finished run off as one on today's data, if that is still there."""
+    with suppress(UserError):
+        earlier = job.folder.read_result()
+        is_done = earlier.get("status") == "finished" and (job := resuming.claim(job)).is_done
+        if is_done and not has_same_inputs(earlier, read_inputs(replace(job, has_checkpoint=False), process)):
+            return (
+                f"{job.folder.path} holds a finished run on other data or from other weights. "
+                "Choose another hydra.run.dir."
+            )
+    return None
 
 
 class SingleRun:
@@ -128,6 +165,8 @@ class SingleRun:
             job = read_job(composed, self._arguments.command)
         job = replace(job, started=self._started)
         if self._changes is None:
+            if job.start is Start.RESUME and self._process.placement.is_leader and not job.refusal:
+                return replace(job, refusal=_refusal_of_other_inputs(job, self._process))
             return job
         given: dict[str, object] = {override.key_or_group: text_of(override) for override in self._changes}
         given |= {

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ddp_suite.checking import settings
 from ddp_suite.errors import JobError, UserError
-from ddp_suite.jobs.commands.single import failure, read_job, train_job
+from ddp_suite.jobs.commands.single import failure, read_inputs, read_job, train_job
 from ddp_suite.jobs.config.arguments import Arguments
 from ddp_suite.jobs.config.composing import grid_size, most_ranks, swept_keys
 from ddp_suite.jobs.config.hydra_callback import JobFailed
@@ -26,9 +26,7 @@ from ddp_suite.jobs.config.resolving import resolved
 from ddp_suite.jobs.config.search_path import hydra_runtime, job_overrides, shipped
 from ddp_suite.jobs.process import Process
 from ddp_suite.launch.host_share import share_of_host
-from ddp_suite.launch.local import in_child
 from ddp_suite.launch.requeueing import hearing_signals, requeue_if_preempted
-from ddp_suite.launch.watchdog import Sign
 from ddp_suite.reports.announce import announce_sweep
 from ddp_suite.runs.config import as_typed
 from ddp_suite.runs.credentials import hide_credentials
@@ -151,8 +149,8 @@ class Sweep:
             if is_leader and self._process:
                 process.sender.follow(self._folder.path, self._destination)
             if is_leader:
-                fingerprint = partial(_data_fingerprint, job, process)
-                job = replace(job, folder=self._folder.folder_for(job, self._launch, fingerprint))
+                inputs = cache(partial(read_inputs, job, process))
+                job = replace(job, folder=self._folder.folder_for(job, self._launch, inputs))
             with (
                 share_of_host(self._folder.launch_folder(self._launch), self._side_by_side) as share,
                 hearing_signals() if self._is_submitit else nullcontext() as heard,
@@ -226,24 +224,3 @@ def _check_study_storage(sweeper: DictConfig) -> None:
                 f"SQLAlchemy {sqlalchemy}. Leave it out. To continue a search, repeat it with the same "
                 "hydra.sweeper.sampler.seed and hydra.sweep.dir: finished trials are not trained again."
             )
-
-
-def _data_fingerprint(job: Job, process: Process) -> str:
-    """A launcher's other ranks wait meanwhile, and must see that rank 0 gets on."""
-    import torch
-
-    from ddp_suite.jobs.building.from_config import data_builder
-    from ddp_suite.jobs.ranks.agreement import rendezvous_settings
-
-    method, timeout = rendezvous_settings(job.given or {})
-
-    def read() -> str:
-        torch.set_num_threads(1)  # A thread pool would hang in a fork.
-        child = process.for_own_rank(process.placement)
-        builder = data_builder(replace(job, typed=frozenset()))
-        with child.watched(timeout), child.watchdog.during("reading the data"):
-            return builder.cut(builder.read()).fingerprint()
-
-    process.meet(method, timeout)
-    with process.watched(timeout), process.watchdog.during("reading the data", Sign.NONE):
-        return in_child(read, timeout)

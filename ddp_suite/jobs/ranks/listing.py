@@ -33,7 +33,7 @@ def list_once_per_host(data: DataBuilder, process: Process) -> None:
                 and source.is_cheap_to_send()
             ):
                 return None
-            source.fingerprint()  # It looks up every file's size, which then travels along.
+            source.fingerprint()  # It looks up every file's status, which then travels along.
             with suppress(OSError):
                 file = Path(kept.enter_context(tempfile.TemporaryDirectory(prefix="ddp-suite-")), "listing")
                 file.write_bytes(pickle.dumps(source))

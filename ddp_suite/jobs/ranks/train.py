@@ -96,7 +96,7 @@ class TrainRunner(Runner):
                 folder.write_outcome(failure, self._open_result)
 
     def _refuse_other_data(self, runtime: Runtime) -> None:
-        fingerprints = runtime.world.all_gather(self._components.data.fingerprint)
+        fingerprints = runtime.world.all_gather(self._components.data.content_fingerprint)
         if odd := [rank for rank, theirs in enumerate(fingerprints) if theirs != fingerprints[0]]:
             raise UserError(f"Rank {some(odd)} has other data than rank 0. Is the copy on its host whole?")
 

@@ -1,0 +1,61 @@
+"""What a checkpoint's weights were trained on, so that they are never scored on it."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddp_suite.checking import settings
+from ddp_suite.data import Source, leaks
+from ddp_suite.data.builder import DataBuilder, DatasetSettings
+from ddp_suite.data.identity import NO_IDENTITIES, Identities
+from ddp_suite.errors import UserError
+from ddp_suite.runs.job import Job
+from ddp_suite.training.checkpoint import Checkpoint, weights_hash
+
+
+@dataclass
+class Ancestry:
+    """Of the weights that a run starts or goes on from."""
+
+    seen: Identities
+    weights_hash: str | None
+
+    @classmethod
+    def of(cls, start: Checkpoint) -> "Ancestry":
+        return cls(listed_in(start), weights_hash(start["model"]) if start else None)
+
+
+def training_source(job: Job, builder: DataBuilder, start: Checkpoint) -> Source:
+    """A run that goes on is cut as it was, wherever its starting weights have gone."""
+
+    def seen_in(whole: Source) -> Identities:
+        if job.has_checkpoint:
+            earlier = job.earlier.get("seen_at_start", "")
+            return leaks.unpacked(builder.identify(whole), earlier) if earlier else NO_IDENTITIES
+        if builder.settings.score_seen:
+            return NO_IDENTITIES
+        return seen_by(start, builder, whole, builder.settings.holds_out_of(whole))
+
+    return builder.training_source(job.typed, seen_in)
+
+
+def listed_in(checkpoint: Checkpoint) -> Identities:
+    return checkpoint["seen"].numpy().view(np.uint64) if "seen" in checkpoint else NO_IDENTITIES
+
+
+def seen_by(checkpoint: Checkpoint, builder: DataBuilder, whole: Source, holds_out: bool) -> Identities:
+    """A checkpoint that does not list its images is known by its fingerprint, if `whole` is its data."""
+    if "seen" in checkpoint or not checkpoint.get("data_fingerprint"):
+        return listed_in(checkpoint)
+    then = settings(DatasetSettings, "dataset", checkpoint["config"]["dataset"])
+    with suppress(UserError):  # Other data may not allow that run's cut.
+        if (trained := builder.cut(whole, wanted=then)).fingerprint() == checkpoint["data_fingerprint"]:
+            return builder.identify(trained).train.identities
+    if holds_out and set(checkpoint["classes"]) <= set(whole.classes):
+        raise UserError(
+            "These weights do not list the images that they were trained on, and the data is not their "
+            "run's, so a hold-out may have some of them. Give the data a val split of new images. "
+            "If it has none of that run's, add dataset.score_seen=true."
+        )
+    return NO_IDENTITIES
