@@ -52,6 +52,11 @@ def _own_environment(first_environment):
 
 
 @pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
 def shell(tmp_path):
     shell = Shell(tmp_path)
     yield shell

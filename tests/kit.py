@@ -98,6 +98,11 @@ class PlainNet(nn.Sequential):
             nn.init.normal_(parameter, std=0.1, generator=generator)
 
 
+class MeanColour(nn.Sequential):
+    def __init__(self, num_classes=3):
+        super().__init__(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, num_classes))
+
+
 class PartlyUnusedNet(PlainNet):
     def __init__(self, num_classes=3, image_size=8):
         super().__init__(num_classes, image_size)

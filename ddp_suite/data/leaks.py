@@ -6,11 +6,10 @@ import zlib
 import numpy as np
 
 from ddp_suite.data.identity import NO_IDENTITIES, Identities
-from ddp_suite.data.images import Images
+from ddp_suite.data.images import FileImages, Images
 from ddp_suite.data.labels import as_text, class_counts
 from ddp_suite.data.randomness import Indices
 from ddp_suite.data.source import Mask, Source
-from ddp_suite.data.torch_images import TorchImages
 from ddp_suite.errors import UserError, counted, some
 
 _KEEP = "dataset.duplicates=keep"
@@ -21,8 +20,12 @@ def without_copies(source: Source, drops_ambiguous: bool) -> Source:
     source = _without_ambiguous(source) if drops_ambiguous else _refuse_ambiguous(source)
     for split in [name for name in ("test", "val") if name in source.splits()]:
         is_copy = np.isin(source.train.identities, source.splits()[split].identities)
-        if is_copy.all() and isinstance(source.train, TorchImages):  # The user's code asks for just that.
-            source = source.noting(f"{split} is train's own images, so its score says nothing of new ones")
+        if is_copy.all() and not isinstance(source.train, FileImages):  # Files are refused, as a wrong link.
+            is_train = np.isin(source.splits()[split].identities, source.train.identities)
+            source = source.without(split, is_train)
+            source = source.noting(
+                f"{split} loses all of train's images, which it had too ({_KEEP} keeps them)"
+            )
         else:
             source = _trimmed(source, is_copy, f"that {split} has too", _KEEP)
     return _without_test_in_val(without_held_out_groups(source))

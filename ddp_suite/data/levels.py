@@ -65,6 +65,8 @@ def _curve(extents: Extents, whole_range: float) -> tuple[Curve, float]:
         start = float(known.min(initial=0))
         return ((start, 0), (start + max(1, abs(start)), 255)), 0
     widths = usual[:, 1] - usual[:, 0]
+    if np.median(widths) > 0:  # Then an image of one value is more likely all missing.
+        usual = usual[widths > 0]
     width = np.quantile(widths[widths > 0], 0.25) if widths.any() else np.ptp(usual) or np.ptp(known)
     inner = np.quantile(usual, np.linspace(0, 1, _KNOTS), method="nearest")
     knots = np.array([known.min(), *inner, known.max()])

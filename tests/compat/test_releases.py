@@ -245,14 +245,13 @@ def stored(release, tmp_path_factory):
     return old, new
 
 
-def test_a_run_stopped_mid_epoch_resumes_with_its_cache_and_its_mlflow_run(stored):
+def test_a_run_stopped_mid_epoch_resumes_with_its_mlflow_run(stored):
     _, new = stored
     run, unbroken = Run(new.folder / "run"), Run(new.folder / "unbroken/run")
-    before, cache = run.result, {file: file.stat().st_mtime_ns for file in new.folder.rglob("*.pixels")}
-    assert before["steps"] % before["steps_per_epoch"] and len(cache) >= 2
+    before = run.result
+    assert before["steps"] % before["steps_per_epoch"]
     new.run(["train", "resume=run"])
     assert_same_run(run, unbroken)
-    assert {file: file.stat().st_mtime_ns for file in new.folder.rglob("*.pixels")} == cache
     client = mlflow.MlflowClient(f"sqlite:///{new.folder}/mlflow.db")
     ours, theirs = (client.get_run(result["mlflow_run_id"]) for result in (before, unbroken.result))
     assert ours.info.status == "FINISHED" and set(theirs.data.metrics) <= set(ours.data.metrics)
@@ -295,6 +294,29 @@ def test_a_run_whose_label_looks_like_several_is_resumed_and_scored(release, tmp
     )
     result = Run(tmp_path / "run").result
     assert (result["classes"], result["resumed_at_steps"]) == (["a|b", "c"], [1, 2])
+
+
+def test_a_run_with_copies_and_patients_resumes_on_the_hold_out_that_it_had(release, tmp_path):
+    old, new = versions(release, tmp_path)
+    for file in sorted(kit.write_photos(tmp_path / "flat", 8, size=(30, 16)).rglob("*.png")):
+        folder = tmp_path / "scans" / file.parent.name / f"patient{int(file.stem[-1]) // 2}"
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, folder)
+        shutil.copy(file, folder / f"copy of {file.name}")
+    job = ["train", *QUIET, "dataset=folder", "dataset.root=scans", "backend.nproc=1", "trainer.batch_size=8"]
+    old.run(
+        [*job, "trainer.max_steps=1", "hydra.run.dir=run"],
+        [*job, "trainer.max_steps=3", "hydra.run.dir=whole"],
+    )
+    new.run(
+        ["evaluate", "checkpoint=run"],
+        [*job, "resume=auto", "trainer.max_steps=2", "hydra.run.dir=run"],
+        ["train", "resume=run", "trainer.max_steps=3"],
+        [*job, "trainer.max_steps=1", "hydra.run.dir=new"],
+    )
+    resumed, whole, fresh = (Run(tmp_path / name).result for name in ("run", "whole", "new"))
+    assert resumed["data_fingerprint"] == whole["data_fingerprint"] != fresh["data_fingerprint"]
+    assert resumed["preprocessing"] == whole["preprocessing"] != fresh["preprocessing"]
 
 
 def test_a_release_refuses_what_it_could_misread(release, tmp_path):

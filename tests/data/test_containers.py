@@ -20,6 +20,7 @@ from ddp_suite import data
 from ddp_suite.data.cache import Cache
 from ddp_suite.errors import UserError
 
+pytestmark = pytest.mark.usefixtures("own_cache")
 CLASSES = ["plane", "car", "bird"]
 PIXELS = np.random.default_rng(0).integers(0, 256, (60, 8, 8, 3), np.uint8)
 PIXELS[:, 0, 0, 0] = np.arange(60)
@@ -31,11 +32,6 @@ PARTS = {
     "validation-0": range(50, 60),
 }
 SPLITS = {"train": range(50), "val": range(50, 60)}
-
-
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
 def encoded(number):

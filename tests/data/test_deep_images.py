@@ -13,7 +13,9 @@ from PIL import Image, ImageOps
 from ddp_suite import data
 from ddp_suite.data.builder import DataBuilder, DatasetSettings, LoaderSettings
 from ddp_suite.data.decoding import BrokenImage, decode
+from ddp_suite.errors import UserError
 
+pytestmark = pytest.mark.usefixtures("own_cache")
 RAMP = np.tile(np.linspace(0, 1, 64, dtype=np.float32), (64, 1))
 LEVELS = (255 * RAMP[..., None]).round()
 COLOUR = np.dstack([RAMP, RAMP.T, 1 - RAMP])
@@ -56,9 +58,9 @@ FILES = {
 }
 
 
-def prepared(source, **settings):
+def prepared(source, of_weights=None, **settings):
     builder = DataBuilder(lambda _: source, "x", DatasetSettings(**settings), LoaderSettings(cache=False))
-    return builder.preprocessing(source, None)
+    return builder.preprocessing(source, of_weights)
 
 
 def read(paths, **settings):
@@ -83,12 +85,85 @@ def test_one_range_serves_all_images_and_can_be_given(tmp_path):
     assert [picture.max() for picture in read(paths, value_range=(0, 2))] == [102, 255]
 
 
-def test_an_outlier_that_flattens_the_rest_gets_a_warning(tmp_path, caplog):
-    values = 100 * RAMP
-    values[0, 0] = -9999
-    tifffile.imwrite(tmp_path / "a.tif", values)
-    read([tmp_path / "a.tif"])
-    assert "dataset.value_range=[0,100]" in caplog.text
+def save_scenes(folder, scenes):
+    paths = [folder / f"{number}.tif" for number in range(len(scenes))]
+    for path, values in zip(paths, scenes, strict=True):
+        tifffile.imwrite(
+            path, values, photometric="minisblack", planarconfig="contig" if values.ndim > 2 else None
+        )
+    return paths
+
+
+def assert_keeps_the_signal(found, values):
+    """The levels are many, and in the order of the values."""
+    order = np.argsort(values, axis=None)
+    assert len(np.unique(found)) >= 48 and (np.diff(found.ravel()[order].astype(int)) >= 0).all()
+
+
+def test_an_index_band_keeps_its_levels_beside_reflectances(tmp_path):
+    scenes = (np.random.default_rng(0).random((12, 16, 16, 4)) * [4000, 4000, 4000, 1]).astype(np.float32)
+    found = np.stack(read(save_scenes(tmp_path, scenes)))
+    assert abs(found - scenes / [4000, 4000, 4000, 1] * 255).max() <= 1.5
+
+
+@pytest.mark.parametrize(
+    ("kind", "marks"),
+    [
+        (np.float32, [-9999]),
+        (np.float32, [-3.4e38]),
+        (np.float32, [np.nan, 1e20]),
+        (np.float32, [-7777, -8888]),
+        (np.int16, [-32768, 32767]),
+        (np.uint16, [65535]),
+        (np.uint16, [61234]),
+    ],
+)
+def test_marks_for_missing_data_cost_the_rest_few_levels(tmp_path, kind, marks):
+    scenes = np.random.default_rng(0).uniform(100, 400, (12, 16, 16)).astype(kind)
+    is_real = np.ones(scenes.shape, bool)
+    for number, mark in enumerate(marks):
+        scenes[:, 5 * number : 5 * number + 5] = scenes[number] = mark  # A third of each, and all of one.
+        is_real[:, 5 * number : 5 * number + 5] = is_real[number] = False
+    found = np.stack(read(save_scenes(tmp_path, scenes)))[..., 0]
+    assert len(np.unique(found[is_real])) > 150
+    assert_keeps_the_signal(found[is_real], scenes[is_real])
+
+
+@pytest.mark.parametrize("bright", [(1200, 2000), (50000, 60000)])
+def test_a_rare_bright_class_is_not_clipped_and_flattens_no_other(tmp_path, bright):
+    generator = np.random.default_rng(0)
+    scenes = generator.integers(0, 1000, (400, 8, 8), np.uint16)
+    scenes[1:3] = generator.integers(*bright, (2, 8, 8))  # Between those that a sample of 128 looks at.
+    found = np.stack(read(save_scenes(tmp_path, scenes)))[..., 0]
+    assert_keeps_the_signal(found[3:], scenes[3:])
+    assert found[1:3].min() > found[3:].max() and len(np.unique(found[1:3])) > 16
+
+
+@pytest.mark.parametrize("suffix", ["tif", "png"])
+@pytest.mark.parametrize("kind", [np.uint8, np.uint16])
+def test_an_alpha_that_is_nowhere_opaque_is_a_band_in_all_images(tmp_path, suffix, kind):
+    peak = np.iinfo(kind).max
+    scenes = np.random.default_rng(0).integers(0, peak, (5, 8, 8, 4), kind)
+    scenes[0, 0, 0] = [0, 0, 0, peak]  # A cloud.
+    paths = [tmp_path / f"{number}.{suffix}" for number in range(5)]
+    for path, values in zip(paths, scenes, strict=True):
+        if suffix == "png":
+            path.write_bytes(imagecodecs.png_encode(values))
+        else:
+            tifffile.imwrite(path, values, photometric="rgb", extrasamples=["unassalpha"])
+    assert abs(np.stack(read(paths)) - scenes / peak * 255).max() <= 0.51
+    assert read(paths[:1])[0].shape == (8, 8, 3) and read(paths[:1], channels=4)[0].shape == (8, 8, 4)
+
+
+def test_weights_for_colour_lose_no_band_unless_told_to(tmp_path):
+    paths = save_scenes(tmp_path, np.ones((2, 8, 8, 4), np.uint8))
+    source, for_colour = (
+        data.Source("ab", data.FileImages(paths, [0, 1])),
+        data.Preprocessing(8, (0,) * 3, (1,) * 3),
+    )
+    with pytest.raises(UserError, match=r"4 bands.*dataset\.channels=3"):
+        prepared(source, for_colour)
+    assert prepared(source, for_colour, channels=3).channels == 3
 
 
 def test_a_model_without_a_range_sees_what_it_did_and_is_warned(tmp_path, caplog, monkeypatch):
@@ -174,9 +249,24 @@ def test_each_fit_is_pillows(fit, size, caplog):
     assert not caplog.text
 
 
-def test_cropping_most_of_the_picture_away_gets_a_warning(caplog):
-    prepared(data.Source("ab", data.ArrayImages(np.zeros((2, 32, 128), np.uint8), [0, 1])))
-    assert "keeps only 25%" in caplog.text and "dataset.image_size=[32,128]" in caplog.text
+@pytest.mark.parametrize("shape", [(16, 30), (30, 16), (32, 128)])
+@pytest.mark.parametrize(
+    ("of_weights", "settings"),
+    [(None, {}), (None, {"image_size": 24}), (data.Preprocessing(24, (0,), (1,), 0.875), {})],
+)
+def test_both_ends_of_a_long_picture_are_kept_by_default(shape, of_weights, settings):
+    pixels = np.zeros((2, *shape), np.uint8)
+    pixels[0, :3, :3] = pixels[1, -3:, -3:] = 255
+    source = data.Source("ab", data.ArrayImages(pixels, [0, 1]))
+    preprocessing = prepared(source, of_weights, **settings)
+    assert preprocessing.size == (24 if of_weights or settings else max(shape))
+    assert (preprocessing.fit(source.train.pixels).flatten(1).amax(1) > 60).all()
+    assert not prepared(source, of_weights, fit="crop", **settings).fit(source.train.pixels).any()
+
+
+def test_photos_of_three_to_two_are_still_cropped():
+    source = data.Source("ab", data.ArrayImages(np.zeros((2, 333, 500), np.uint8), [0, 1]))
+    assert (prepared(source).fitting, prepared(source).size) == (None, 224)
 
 
 @pytest.mark.parametrize("settings", [{"fit": "squash"}, {"image_size": (8, 32)}])

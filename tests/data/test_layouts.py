@@ -128,13 +128,6 @@ DOUBTFUL = {
     "samples beside the data": ("data/{cat,dog} samples", {}, {"train": TWO}),
     "several data sets": ("a/train/{cat,dog} b/{x,y}", {}, {"train": TWO}),
     "a test folder among classes": ("{control,test}", {}, {"train": "control2 test2"}),
-    "a table that holds images out": (
-        "{cat,dog}",
-        {
-            "all.csv": "path,label,usage\\cat/1.png,cat,Training\\dog/1.png,dog,Training\\dog/2.png,dog,PublicTest"
-        },
-        {"train": "cat1 dog1", "test": "dog1"},
-    ),
 }
 
 

@@ -30,7 +30,9 @@ class _Reading:
     def __init__(self, splits: Mapping[str, Sequence[Sample]], table: SampleTable) -> None:
         self._table = table
         self._samples = [sample for samples in splits.values() for sample in samples]
-        self._first = {sample.labels: sample for sample in reversed(self._samples)}
+        self._first: dict[Cell, Sample] = {}
+        for sample in self._samples:
+            self._first.setdefault(sample.labels, sample)
         self._in_cells = {sample.labels for sample in self._samples if sample.origin.has_cells}
         for cell, sample in self._first.items():
             if is_missing_mark(cell):
@@ -39,7 +41,7 @@ class _Reading:
             *table.stored_classes,
             *(() if table.classes in ORDERS else listed_classes(table.classes)),
         }
-        for cell in self._in_cells:
+        for cell in filter(self._in_cells.__contains__, self._first):
             if odd := [
                 text
                 for text in items_of(cell)
@@ -107,7 +109,7 @@ class _Reading:
 
     @property
     def _where(self) -> str:
-        return some(dict.fromkeys(sample.origin.path for sample in reversed(self._first.values())), 2)
+        return some(dict.fromkeys(sample.origin.path for sample in self._first.values()), 2)
 
 
 class OneLabel(_Reading):
@@ -174,7 +176,7 @@ class SeveralLabels(_Reading):
         separator = self._table.label_separator or self._separator(plain)
         for text in plain:
             names[text] = tuple(filter(None, map(str.strip, text.split(separator) if separator else [text])))
-        for cell in (cell for cell in self._first if cell in self._in_cells):
+        for cell in filter(self._in_cells.__contains__, self._first):
             self._check_parts(cell, self._doubtful(names[cell]))
         label_checks.check_spelling(self._doubtful({n for own in names.values() for n in own}), self._where)
         return names

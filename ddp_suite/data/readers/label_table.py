@@ -10,7 +10,7 @@ from ddp_suite.data.readers.listing import name_of
 from ddp_suite.data.readers.naming import class_name, names_splits, split_in
 from ddp_suite.data.readers.samples import Origin, Sample
 from ddp_suite.data.readers.table_cells import column_of_images, read_cells, read_json_lines
-from ddp_suite.data.readers.text import Cell, as_text_columns, tidy_labels, to_text
+from ddp_suite.data.readers.text import Cell, as_text_columns, items_of, tidy_labels, to_text
 from ddp_suite.errors import UserError, some
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
@@ -64,6 +64,9 @@ def read_label_table(
         label_columns, labels = _labels(cells, others, columns, row_names)
         unread = {name: own for name, own in others.items() if name not in label_columns}
         split_columns, splits = columns.marks(unread, row_names)
+        if not (is_named or columns.prefers_binary or all(len(items_of(cell)) == 1 for cell in labels)):
+            label_columns.clear()  # They are attributes, which say nothing against a class.
+            labels.clear()
         may_hold_labels = is_named and set(others) - {"", columns.find("group", list(others)), *split_columns}
         if not label_columns and (columns.label or may_hold_labels):
             raise columns.lack("label", header)

@@ -91,7 +91,7 @@ class Layout:
         if len(self.table_names) == 1 and self.table_names[0].lower().endswith(".mat"):
             return folder.find(self.table_names[0])
         path = matlab.label_file_in(folder) if self.table_names == [USUAL_TABLE] else None
-        others = (inner for inner in contents(folder) if not inner.name.startswith("seg"))
+        others = (inner for inner in contents(folder) if not matlab.is_of_masks(inner))
         return path if path and sum(1 for _ in others) < 2 else None
 
     def _tables_in(self, folder: Folder) -> dict[str, str]:

@@ -25,6 +25,10 @@ def read_variables(content: bytes) -> dict[str, Any]:
     return {name: value for name, value in found.items() if not name.startswith("__")}
 
 
+def is_of_masks(folder: Folder) -> bool:
+    return folder.name == "segmim"  # Flowers-102 has as many of them as images.
+
+
 def label_file_in(folder: Folder) -> str | None:
     return next((path for path in folder.files if name_of(path).lower().endswith("labels.mat")), None)
 
@@ -32,9 +36,8 @@ def label_file_in(folder: Folder) -> str | None:
 def read_labels(path: str, folder: Folder) -> tuple[list[Sample], list[str]]:
     """One number for each image of a folder, in the order of their names. Also the files that were read."""
     vectors = _vectors(path, folder)
-    places = [inner for inner in folder.walk() if inner.images]
+    places = [inner for inner in folder.walk() if inner.images and not is_of_masks(inner)]
     fitting = [(inner, own) for inner in places for own in vectors.values() if len(own) == len(inner.images)]
-    fitting = [pair for pair in fitting if not pair[0].name.startswith("seg")] or fitting
     if len(fitting) != 1:
         raise UserError(
             f"Cannot use {path}: it needs one list of numbers that is as long as one folder's images. It has "

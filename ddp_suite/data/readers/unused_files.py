@@ -141,7 +141,7 @@ class UnusedFiles:
         return ""
 
     def check(self) -> None:
-        """Refuses class folders that a table beside them contradicts, in its labels or its splits."""
+        """Refuses class folders that a table beside them labels otherwise."""
         self._refuse_unreadable_class()
         if not self._spares:
             return
@@ -151,23 +151,17 @@ class UnusedFiles:
         for spare in self._spares:
             own = split_in(name_of(spare.path))
             rows = [sample for sample in spare.table.samples if sample.image in train]
-            held_out = list({row.image: row for row in rows if (row.split or own) in HELD_OUT}.values())
+            holds_out = any((row.split or own) in HELD_OUT for row in rows)
             is_alike = _are_alike({(train[row.image], row.labels) for row in rows})
             with_others = self._override(
                 [s for s in self._spares if _are_siblings(s, spare)], *layout.tables.values()
             )
-            if held_out and spare.table.has_labels and not layout.tables:
-                raise UserError(
-                    f"{spare.path} holds out {counted(len(held_out), 'image')} of the class folders, such as "
-                    f"{held_out[0].image_name}. To follow it, add {with_others}. "
-                    "To train on them all the same, add dataset.labels=null."
-                )
             if spare.table.has_labels and not is_alike and not layout.tables:
                 raise UserError(
                     f"{spare.path} labels the images otherwise than their folders do. To follow it, add "
                     f"{with_others}. To follow the folders, add dataset.labels=null."
                 )
-            if spare.table.has_labels and layout.tables and own and own not in splits and not held_out:
+            if spare.table.has_labels and layout.tables and own and own not in splits and not holds_out:
                 log.warning("%s is not read. To use it as %s, set %s.", spare.path, own, with_others)
 
     def _refuse_unreadable_class(self) -> None:
