@@ -122,8 +122,8 @@ def test_marks_for_missing_data_cost_the_rest_few_levels(tmp_path, kind, marks):
     scenes = np.random.default_rng(0).uniform(100, 400, (12, 16, 16)).astype(kind)
     is_real = np.ones(scenes.shape, bool)
     for number, mark in enumerate(marks):
-        scenes[:, 5 * number : 5 * number + 5] = scenes[number] = mark  # A third of each, and all of one.
-        is_real[:, 5 * number : 5 * number + 5] = is_real[number] = False
+        scenes[:, 5 * number : 5 * number + 5] = scenes[0] = mark  # A third of each, and all of one.
+        is_real[:, 5 * number : 5 * number + 5] = is_real[0] = False
     found = np.stack(read(save_scenes(tmp_path, scenes)))[..., 0]
     assert len(np.unique(found[is_real])) > 150
     assert_keeps_the_signal(found[is_real], scenes[is_real])
