@@ -16,7 +16,7 @@ from ddp_suite.data.cache import Cache, default_cache_dir
 from ddp_suite.data.identity import NO_IDENTITIES, Identities
 from ddp_suite.data.images import Images, StoredImages
 from ddp_suite.data.labels import Labels, class_counts, fits
-from ddp_suite.data.levels import measure_levels
+from ddp_suite.data.levels import measure_levels, wider
 from ddp_suite.data.packed import PackedImages
 from ddp_suite.data.prepared import PreparedData
 from ddp_suite.data.preprocessing import Fitting, Preprocessing
@@ -218,6 +218,7 @@ class DataBuilder:
         looks_at_all = drops_copies and not wanted.max_images
         if looks_at_all or wanted.folds:
             self.identify(source)
+        seen = leaks.with_their_groups(source, seen) if drops_copies else seen
         if looks_at_all:
             source = leaks.without_copies(source, drops_ambiguous)
         elif drops_copies:
@@ -241,10 +242,11 @@ class DataBuilder:
     ) -> Source:
         """`typed` has the keys that must have an effect. `seen_in` gives what must not be scored."""
         whole = self.read()
-        for key, reason in self._idle_keys(whole).items():
+        source = self.cut(whole, seen_in(whole))
+        keeps_val = source.account.origins.get("val") == whole.account.origins.get("val")
+        for key, reason in self._idle_keys(whole, keeps_val).items():
             if key in typed:
                 raise UserError(f"{key} has no effect, since {reason}. Leave it out.")
-        source = self.cut(whole, seen_in(whole))
         if source.account.not_for_training:
             raise UserError(source.account.not_for_training)
         if len(source.classes) < 2 or len(source.train) < 2:
@@ -254,13 +256,13 @@ class DataBuilder:
             )
         return source
 
-    def _idle_keys(self, whole: Source) -> dict[str, str]:
+    def _idle_keys(self, whole: Source, keeps_val: bool) -> dict[str, str]:
         """Each with the reason."""
         wanted = self.settings
         idle = {}
         if wanted.folds:
             idle["dataset.val_fraction"] = "a fold of dataset.folds is validated on"
-        elif "val" in whole.splits():
+        elif "val" in whole.splits() and keeps_val:
             idle["dataset.val_fraction"] = "the data has a val split of its own"
             if "val" in whole.account.origins and not wanted.max_images:  # A user's reader may use the seed.
                 idle["dataset.split_seed"] = idle["dataset.val_fraction"]
@@ -296,7 +298,9 @@ class DataBuilder:
         if base and is_settled:
             return wanted.applied_to(replace(base, from_dataset=from_dataset))
         sample = ImageStatistics(source.train, wanted.channels)
-        levels = wanted.value_range or (base and base.decoding.levels) or self._levels(source.train, sample)
+        levels: Levels | None = wanted.value_range
+        if not levels:
+            levels = wider(base.decoding.levels if base else None, self._levels(source.train, sample))
         sized = (base or sample.preprocessing(levels)).with_levels(levels)
         found = wanted.applied_to(replace(sized, from_dataset=from_dataset))
         if sample.bands not in (None, found.channels) and not wanted.channels:
@@ -350,6 +354,12 @@ class DataBuilder:
 
 
 def _with_val(source: Source, wanted: DatasetSettings, seen: Identities, copies: Indices | None) -> Source:
+    if (
+        source.account.guessed_groups
+        and source.groups is not None
+        and len(np.unique(source.groups)) == len(source.train)
+    ):
+        source = replace(source, groups=None)  # A number for each image groups nothing.
     try:
         if wanted.folds:
             return splits.with_fold(source, wanted.fold or 0, wanted.folds, wanted.split_seed, seen, copies)

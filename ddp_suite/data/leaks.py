@@ -34,10 +34,9 @@ def without_copies(source: Source, drops_ambiguous: bool) -> Source:
 def without_held_out_groups(source: Source) -> Source:
     if source.groups is None or not source.held_out_groups:
         return source
-    is_shared = np.isin(source.groups, list(source.held_out_groups))
-    named = some(source.held_out_groups.values(), 3)
+    is_shared = np.isin(source.groups, np.concatenate(list(source.held_out_groups.values())))
     override = "dataset.groups=false" if source.account.guessed_groups else _KEEP
-    return _trimmed(source, is_shared, f"of groups that val or test has too ({named})", override)
+    return _trimmed(source, is_shared, "of groups that val or test has too", override)
 
 
 def _trimmed(source: Source, is_lost: Mask, which: str, override: str) -> Source:
@@ -117,6 +116,17 @@ def joined(groups: Indices, copies: Indices) -> Indices:
     return merged
 
 
+def with_their_groups(source: Source, seen: Identities) -> Identities:
+    """And the source's other images of the same patients or the like."""
+    splits = source.splits()
+    groups = {split: own for split, own in source.groups_by_split().items() if split in splits}
+    if not (len(seen) and groups):
+        return seen
+    identities = np.concatenate([splits[split].identities for split in groups])
+    numbers = np.concatenate(list(groups.values()))
+    return np.union1d(seen, identities[np.isin(numbers, numbers[np.isin(identities, seen)]) & (numbers >= 0)])
+
+
 def seen_in_train(source: Source, seen: Identities) -> Mask:
     """With the rest of their groups."""
     is_seen = np.isin(source.train.identities, seen) if len(seen) else np.zeros(len(source.train), bool)
@@ -131,7 +141,9 @@ def without_seen(source: Source, split: str, seen: Identities) -> Source:
     )
     if not is_seen.any():
         return source
-    lost = f"{split} loses {counted(int(is_seen.sum()), 'image')} that the weights were trained on"
+    lost = (
+        f"{split} loses {counted(int(is_seen.sum()), 'image')} whose content or group the weights have seen"
+    )
     return source.without(split, is_seen).noting(f"{lost} (dataset.score_seen=true keeps them)")
 
 

@@ -63,8 +63,8 @@ class Source:
     account: Account
     groups: Indices | None
     """Of train's images. A hold-out or a fold takes a group whole."""
-    held_out_groups: dict[int, str]
-    """Those of train's groups that val or test has too, with their names."""
+    held_out_groups: dict[str, Indices]
+    """Of val's and test's images, by train's numbers. -1 is for a group that train lacks."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Source:
         skipped_files: int = 0,
         account: Account | None = None,
         groups: Sequence[object] | NDArray[Any] | None = None,
-        held_out_groups: dict[int, str] | None = None,
+        held_out_groups: dict[str, Indices] | None = None,
     ) -> None:
         """With no `classes`, a torch Dataset's are taken from it."""
         # NumPy's strings would make a checkpoint that cannot be loaded safely.
@@ -113,10 +113,12 @@ class Source:
 
     def without(self, split: str, is_lost: Mask) -> "Source":
         kept = np.flatnonzero(~is_lost)
-        groups = self.groups[kept] if split == "train" and self.groups is not None else self.groups
-        return self.with_splits(
-            {"train": self.train} | self.splits() | {split: self.splits()[split].select(kept)}, groups
-        )
+        splits = {"train": self.train} | self.splits() | {split: self.splits()[split].select(kept)}
+        groups = {name: own[kept] if name == split else own for name, own in self.groups_by_split().items()}
+        return replace(self.with_splits(splits, groups.pop("train", None)), held_out_groups=groups)
+
+    def groups_by_split(self) -> dict[str, Indices]:
+        return {} if self.groups is None else {"train": self.groups, **self.held_out_groups}
 
     def noting(self, note: str) -> "Source":
         return self.with_account(notes=(*self.account.notes, note))

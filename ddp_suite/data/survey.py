@@ -5,6 +5,7 @@ the workers that are forked later would share one file position.
 """
 
 import logging
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,9 +15,11 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 from tqdm import tqdm
 
-from ddp_suite.data.labels import as_labels, fits
+from ddp_suite.data.identity import hashed, identity_of
+from ddp_suite.data.labels import as_labels, as_text, fits
 from ddp_suite.data.preprocessing import Preprocessing
 from ddp_suite.data.randomness import Draws, Indices, keeping_random_state
+from ddp_suite.data.readers.groups import groups_of_paths, numbered
 from ddp_suite.data.source import Source
 from ddp_suite.data.statistics import measure_pictures, spread_samples
 from ddp_suite.data.torch_images import Label, TorchImages, as_picture
@@ -52,6 +55,7 @@ def survey(source: Source, workers: int, remember: Remember, holds_out: bool) ->
         images.shapes = probe.shapes
         images.labels = _labels(images, probe, workers, remember)
         _warn(images, probe, holds_out and images is source.train and "val" not in source.splits())
+    _set_places(datasets)
     floats = [images.name for images in datasets if images.preprocessing.from_dataset == "float"]
     if others := floats and [name for name in source.splits() if name not in floats]:
         raise UserError(f"{floats[0]} gives floats, but {others[0]} does not. Give both a like transform.")
@@ -66,7 +70,44 @@ def survey(source: Source, workers: int, remember: Remember, holds_out: bool) ->
         images.numbers = np.arange(len(classes))
         images.class_count = len(classes)
         _match_classes(images, names)
-    return replace(source, classes=classes)
+    return _with_folder_groups(replace(source, classes=classes))
+
+
+def _set_places(datasets: list[TorchImages]) -> None:
+    """A sample's number in the Dataset under any Subsets, and that Dataset's first split and labels."""
+    wholes: dict[int, int] = {}
+    for images in datasets:
+        whole = images.dataset
+        numbers = np.arange(len(images))
+        while isinstance(whole, Subset):
+            numbers = np.array(whole.indices, np.int64)[numbers]
+            whole = whole.dataset
+        labels = images.labels if whole is images.dataset else _listed_labels(whole)
+        kind = f"{images.name} {type(whole).__name__} {len(whole)}".encode()
+        known = wholes.setdefault(
+            id(whole), identity_of(kind + (b"" if labels is None else labels.tobytes()))
+        )
+        images.places = hashed(np.full(len(images), known, np.uint64), numbers)
+
+
+def _with_folder_groups(source: Source) -> Source:
+    splits = source.splits()
+    paths = {
+        name: list(map(os.path.abspath, own.files.names()))
+        for name, own in splits.items()
+        if isinstance(own, TorchImages) and own.files
+    }
+    if source.groups is not None or "train" not in paths:
+        return source
+    if not all(fits(splits[name].labels, len(source.classes)) for name in paths):  # That is refused next.
+        return source
+    classes = {name: [(label,) for label in as_text(splits[name].labels, source.classes)] for name in paths}
+    top = os.path.commonpath({os.path.dirname(path) for own in paths.values() for path in own})  # noqa: PTH120
+    groups, guessed = groups_of_paths(paths, classes, top)
+    if not (found := numbered(groups, paths["train"])):
+        return source
+    grouped = replace(source, groups=found.pop("train"), held_out_groups=found)
+    return grouped.with_account(guessed_groups=guessed)
 
 
 def _class_count(labels: Indices) -> int:

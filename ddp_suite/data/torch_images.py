@@ -15,7 +15,7 @@ from torchvision.datasets import DatasetFolder
 
 from ddp_suite.data.bands import Levels
 from ddp_suite.data.decoding import channels_of, to_pixels
-from ddp_suite.data.identity import Identities, hashed, identity_of
+from ddp_suite.data.identity import Identities
 from ddp_suite.data.images import FileImages, Images
 from ddp_suite.data.labels import as_labels, fits, renumbered
 from ddp_suite.data.preprocessing import Pictures, Preprocessing
@@ -36,8 +36,8 @@ class TorchImages(Images):
     class_count: int
     shapes: list[tuple[int, int]]
     """Of a few of its pictures."""
-    _all_labels: bytes | None = None
-    """A selection's note of what it was taken from."""
+    places: Identities
+    """What a sample is known by without files."""
 
     def __init__(self, dataset: Any, name: str) -> None:
         kind = type(dataset).__name__
@@ -101,7 +101,7 @@ class TorchImages(Images):
         chosen = copy.copy(self)
         chosen._indices = self._indices[samples]
         chosen.labels = self.labels[samples]
-        chosen._all_labels = self._all_labels or self.labels.tobytes()
+        chosen.places = self.places[samples]
         chosen.files = None if self.files is None else self.files.select(samples)
         return chosen
 
@@ -113,12 +113,7 @@ class TorchImages(Images):
 
     @property
     def identities(self) -> Identities:
-        """Without files, a sample is known by its place in a Dataset of that name, kind and labels."""
-        if self.files is not None:
-            return self.files.identities
-        kind = f"{self.name} {type(self.dataset).__name__}".encode()
-        whole = identity_of(kind + (self._all_labels or self.labels.tobytes()))
-        return hashed(np.full(len(self), whole, np.uint64), self._indices)
+        return self.places if self.files is None else self.files.identities
 
     def renumber(self, numbers: Indices, classes: int) -> None:
         super().renumber(numbers, classes)

@@ -110,7 +110,7 @@ def _read_and_cut_as_it_was(stored: Config, classes: Callable[[], list[str]]) ->
 def _are_doubtful(classes: list[str]) -> bool:
     """Any text was one class. `a|b`, `NA`, or `Cat` beside `cat`, is now one only if it is listed."""
     spellings = {re.sub(r"[.,]0+$", "", name.casefold()) for name in classes}
-    odd = r"(?i)[|;,\[{ ]|^(-\d+|\W+|na|none|null|unlabell?ed)$"
+    odd = r"(?i)[|;,\[{(:+/& ]|^(-[\d.]+|255|9999?|\W+|na|none|null|unlabell?ed|no_label)$"
     return len(spellings) < len(classes) or any(re.search(odd, name) for name in classes)
 
 

@@ -53,6 +53,7 @@ def _unseen_split(
     seen = NO_IDENTITIES if scores_all else seen_by(checkpoint, builder, whole, holds_out)
     if len(seen):
         whole = builder.with_groups(builder.identify(whole), wanted)
+        seen = seen if wanted.keeps_copies_of(whole) else leaks.with_their_groups(whole, seen)
     if holds_out and leaks.seen_in_train(whole, seen).any():
         split = "val"
         source = splits.with_unseen_as_val(whole, seen)

@@ -9,6 +9,7 @@ from ddp_suite.checking import settings
 from ddp_suite.data import Source, leaks
 from ddp_suite.data.builder import DataBuilder, DatasetSettings
 from ddp_suite.data.identity import NO_IDENTITIES, Identities
+from ddp_suite.data.torch_images import TorchImages
 from ddp_suite.errors import UserError
 from ddp_suite.runs.job import Job
 from ddp_suite.training.checkpoint import Checkpoint, weights_hash
@@ -45,17 +46,28 @@ def listed_in(checkpoint: Checkpoint) -> Identities:
 
 
 def seen_by(checkpoint: Checkpoint, builder: DataBuilder, whole: Source, holds_out: bool) -> Identities:
-    """A checkpoint that does not list its images is known by its fingerprint, if `whole` is its data."""
-    if "seen" in checkpoint or not checkpoint.get("data_fingerprint"):
-        return listed_in(checkpoint)
+    """Refuses a hold-out where that cannot be told: on other data, with no list or one by places."""
+    if "seen" in checkpoint:
+        is_of_dataset = checkpoint["preprocessing"].get("from_dataset")
+        is_by_place = is_of_dataset and isinstance(whole.train, TorchImages) and whole.train.files is None
+        if not is_by_place or np.isin(whole.train.identities, listed_in(checkpoint)).any():
+            return listed_in(checkpoint)
+    elif not checkpoint.get("data_fingerprint"):
+        return NO_IDENTITIES
+    elif (trained := _train_of_run(checkpoint, builder, whole)) is not None:
+        return trained
+    if holds_out and set(checkpoint["classes"]) <= set(whole.classes):
+        raise UserError(
+            "The data is not that of the weights' run, and which of its images they were trained on cannot "
+            "be told, so a hold-out may have some. Give the data a val split of new images. "
+            "If it has none of that run's, add dataset.score_seen=true."
+        )
+    return listed_in(checkpoint)
+
+
+def _train_of_run(checkpoint: Checkpoint, builder: DataBuilder, whole: Source) -> Identities | None:
     then = settings(DatasetSettings, "dataset", checkpoint["config"]["dataset"])
     with suppress(UserError):  # Other data may not allow that run's cut.
         if (trained := builder.cut(whole, wanted=then)).fingerprint() == checkpoint["data_fingerprint"]:
             return builder.identify(trained).train.identities
-    if holds_out and set(checkpoint["classes"]) <= set(whole.classes):
-        raise UserError(
-            "These weights do not list the images that they were trained on, and the data is not their "
-            "run's, so a hold-out may have some of them. Give the data a val split of new images. "
-            "If it has none of that run's, add dataset.score_seen=true."
-        )
-    return NO_IDENTITIES
+    return None

@@ -220,7 +220,7 @@ def test_a_second_job_does_not_take_the_copy_that_the_first_streams_from(shell, 
     for name, colour in kit.COLOURS.items():  # Their tar fits in the cache, and their pixels do not.
         (folder := shell.folder / "plain" / name).mkdir(parents=True)
         for number in range(3):
-            Image.new("RGB", (100, 100), colour).save(folder / f"{number}.png")
+            Image.new("RGB", (100, 100), (colour[0] + number, *colour[1:])).save(folder / f"{number}.png")
     tar = shutil.make_archive(shell.folder / "plain", "gztar", shell.folder / "plain")
     job = [*QUIET, "dataset=folder", "loader.cache_limit_gb=4e-5", "backend.nproc=1", "trainer.epochs=2"]
     first = shell.start("train", *job, f"dataset.root={tar}", *trouble("pause", 1))

@@ -139,6 +139,36 @@ def test_a_rare_bright_class_is_not_clipped_and_flattens_no_other(tmp_path, brig
     assert found[1:3].min() > found[3:].max() and len(np.unique(found[1:3])) > 16
 
 
+@pytest.mark.parametrize("count", [2, 300])
+@pytest.mark.parametrize("spread", [0, 3000])
+def test_ordinary_images_get_one_straight_range(tmp_path, count, spread):
+    generator = np.random.default_rng(0)
+    scenes = generator.normal(generator.uniform(5000, 5000 + spread, (count, 1, 1)), 500, (count, 8, 8))
+    source = data.Source("ab", data.FileImages(save_scenes(tmp_path, scenes), [0] * count))
+    assert prepared(source).value_range == (scenes.min(), scenes.max())
+
+
+def test_small_bright_spots_stay_apart_beside_a_mark(tmp_path):
+    scenes = np.random.default_rng(0).normal(200, 30, (40, 32, 32)).astype(np.uint16)
+    scenes[:, :2, :2] = np.resize([1500, 1700], 40)[:, None, None]
+    scenes[:, -1] = 61234
+    found = np.stack(read(save_scenes(tmp_path, scenes))).astype(int)
+    assert found[1, 0, 0] - found[0, 0, 0] > 10 and len(np.unique(found)) > 64
+
+
+def test_a_mark_beside_few_values_does_not_merge_them(tmp_path):
+    scenes = np.random.default_rng(0).integers(0, 5, (8, 8, 8)).astype(np.int16)
+    scenes[:, 0] = -3000
+    levels = np.unique(read(save_scenes(tmp_path, scenes))).astype(int)
+    assert len(levels) == 6 and np.diff(levels).min() > 10
+
+
+@pytest.mark.parametrize(("peak", "expected"), [(150, (0, 200)), (2000, (0, 2000))])
+def test_the_weights_range_stays_unless_it_would_clip_the_new_data(tmp_path, peak, expected):
+    source = data.Source("ab", data.FileImages(save_scenes(tmp_path, [peak * RAMP]), [0]))
+    assert prepared(source, data.Preprocessing(8, (0,), (1,), value_range=(0, 200))).value_range == expected
+
+
 @pytest.mark.parametrize("suffix", ["tif", "png"])
 @pytest.mark.parametrize("kind", [np.uint8, np.uint16])
 def test_an_alpha_that_is_nowhere_opaque_is_a_band_in_all_images(tmp_path, suffix, kind):

@@ -61,6 +61,9 @@ def test_cells_of_several_labels(tmp_path, cells, more, expected):
         ["clear primary", "agriculture clear primary", "clear primary water", "haze primary"],
         ["cat;indoor", "cat;outdoor", "dog;indoor", "dog;outdoor"],
         ["16 0", "7"],
+        ["[1, 2]", "[1]", "[2]"],
+        ["cat;indoor", "cat", "dog"],
+        ["cat+dog", "cat", "dog"],
         ["cat", "cat outdoor", "dog", "dog outdoor"],
     ],
 )
@@ -77,6 +80,8 @@ def test_sets_of_tags_need_the_task_or_a_word_that_each_is_one(tmp_path, cells):
         ["tench, Tinca tinca", "goldfish, Carassius auratus"],
         ["Tomato healthy", "Tomato blight", "Potato healthy", "Potato blight"],
         ["rose", "lenten rose", "sword lily", "water lily", "moon orchid"],
+        ["mask", "no mask", "incorrect mask"],
+        ["bear", "polar bear", "fox", "arctic fox"],
         ["-1", "1"],
         ["-2", "-1", "0"],
         ["+", "-", "7"],
@@ -88,7 +93,7 @@ def test_ordinary_names_are_one_class_each(tmp_path, cells):
 
 
 @pytest.mark.parametrize("multilabel", [False, True])
-@pytest.mark.parametrize("mark", ["-1", "-100", "NA", "None", "?", "-", "unlabeled"])
+@pytest.mark.parametrize("mark", ["-1", "-100", "NA", "None", "?", "-", "unlabeled", "255"])
 def test_a_mark_for_no_label_is_a_class_only_if_it_is_listed(tmp_path, mark, multilabel):
     cells = ["0", "1", mark]
     with pytest.raises(UserError, match=r"line 4 has .* no label.*dataset\.classes"):
@@ -105,6 +110,7 @@ def test_a_mark_for_no_label_is_a_class_only_if_it_is_listed(tmp_path, mark, mul
         "[{'name': 'cat'}]",
         "[[1, 2], [3]]",
         "tensor([0, 1])",
+        "cat:0.9|dog:0.1",
     ],
 )
 def test_no_structured_cell_or_piece_of_one_is_a_class(tmp_path, cell, multilabel):
@@ -113,7 +119,12 @@ def test_no_structured_cell_or_piece_of_one_is_a_class(tmp_path, cell, multilabe
 
 
 @pytest.mark.parametrize(
-    ("cell", "cause"), [("[0.2, 0.8]", "fractions"), ("oak (red, old)", "cannot be parted")]
+    ("cell", "cause"),
+    [
+        ("[0.2, 0.8]", "fractions"),
+        ("cat, oak (red, old)", "cannot be parted"),
+        ("tench, Tinca tinca", "one label or several"),
+    ],
 )
 def test_pieces_are_refused(tmp_path, cell, cause):
     with pytest.raises(UserError, match=cause):
@@ -166,3 +177,11 @@ def test_a_datasets_classes_name_its_labels_only_if_its_transform_keeps_them(
     class_folders(tmp_path / "set", [Scan(n, "abcd"[n]) for n in range(4)])
     source = builder(lambda: ImageFolder(tmp_path / "set/train", target_transform=transform)).read()
     assert (source.classes, source.train.labels.tolist()) == (list(classes), labels)
+
+
+def test_a_written_list_of_one_label_is_that_label(tmp_path):
+    assert labels_of(tmp_path, ["['cat']", "dog", "cat"]) == ["cat", "dog", "cat"]
+
+
+def test_a_folder_may_be_called_none(tmp_path):
+    assert class_folders(tmp_path / "set", [Scan(0, "None"), Scan(1, "Mild")])().classes == ["Mild", "None"]

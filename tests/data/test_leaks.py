@@ -6,7 +6,9 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from scans import LAYOUTS, Scan, builder, class_folders, encoded, pixels, save, sides, table
+from torch.utils.data import Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 
 from ddp_suite import data
@@ -153,6 +155,7 @@ def folders(root, paths):
     ("pattern", "more"),
     [
         ("{label}/patient_{n}", {}),
+        ("{label}/patient00{n}_study{image}", {}),
         ("{label}/x{n}y/series{image}", {}),
         ("train/{label}/images/{name}", {}),
         ("{label}/kind{half}/sub-0{n}", {"class_depth": 1}),
@@ -207,3 +210,49 @@ def test_weights_that_have_seen_everything_get_no_hold_out(tmp_path, settings):
     read = class_folders(tmp_path / "set", plain(10))
     with pytest.raises(UserError, match=r"trained on.*dataset\.score_seen=true"):
         builder(read, **settings).training_source(seen_in=lambda whole: whole.train.identities)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_new_images_of_a_patient_that_the_weights_have_seen_are_not_scored(tmp_path, layout):
+    scans = [Scan(n, "ab"[n // 2 % 2], f"patient{n // 2}") for n in range(24)]
+    first = builder(layout(tmp_path / "first", scans[:8]), val_fraction=0).training_source()
+    tested = [Scan(50, "a", "patient0", "test"), Scan(51, "a", "patient99", "test")]
+    later = builder(layout(tmp_path / "later", scans + tested))
+    assert sides(later.training_source(seen_in=lambda _: first.train.identities))["test"] == [51]
+
+
+@pytest.mark.parametrize("name", ["patient_{}", "1025{}"])
+def test_train_loses_the_patients_of_test_despite_a_stray_folder(tmp_path, name):
+    paths = [f"train/{'ab'[n % 2]}/{name.format(n)}" for n in range(6)] + [f"test/a/{name.format(0)}"]
+    read = folders(tmp_path / "set", paths + ["train/a/misc"] * ("patient" in name))
+    assert 0 not in sides(builder(read, val_fraction=0).training_source())["train"]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("subj_id", "{group}"),
+        ("AnonPatientKey", "x{group}"),
+        ("patient_id,lesion_id", ",{group}"),
+        ("person,video_id", "{odd},{group}"),
+    ],
+)
+@pytest.mark.parametrize("name", ["labels.csv", "metadata.csv"])
+def test_a_column_gives_groups_in_the_labels_or_beside_class_folders(tmp_path, header, cells, name):
+    read = folders(tmp_path / "set", ["ab"[n // 3 % 2] for n in range(24)])
+    rows = [f"{n}.bmp,{'ab'[n // 3 % 2]},{cells.format(group=n // 3, odd=n % 2)}" for n in range(24)]
+    save(tmp_path / "set" / name, "\n".join([f"file,label,{header}", *rows]))
+    val = sides(builder(read, val_fraction=0.25).training_source())["val"]
+    assert (len(val), len({number // 3 for number in val})) == (6, 2)
+
+
+def test_an_image_folders_patients_are_groups(tmp_path):
+    class_folders(tmp_path / "set", [Scan(n, "ab"[n // 3 % 2], f"patient{n // 3}") for n in range(24)])
+    source = builder(lambda: ImageFolder(tmp_path / "set/train"), val_fraction=0.25).training_source()
+    assert (len(source.val), len({path.split("/")[-2] for path in source.val.files.names()})) == (6, 2)
+
+
+def test_subsets_of_one_dataset_do_not_overlap():
+    whole = TensorDataset(torch.rand(20, 3, 4, 4), torch.arange(20) % 2)
+    parts = data.torch_datasets(Subset(whole, range(16)), Subset(whole, range(12, 20)))
+    assert builder(lambda: parts).training_source().train.names() == list(map(str, range(12)))

@@ -53,6 +53,13 @@ FILES = {
         )
     },
     "lists": {f"{split}_list.txt": "\n".join(names) for split, names in BY_SPLIT.items()},
+    "further down": {f"ImageSets/Main/{split}.txt": "\n".join(names) for split, names in BY_SPLIT.items()},
+    "named by folders": {f"lists/{split}/files.lst": "\n".join(names) for split, names in BY_SPLIT.items()},
+    "a partial download": {
+        "val.txt": "\n".join(NAMES[6:8]),
+        "test.txt": "\n".join([*(f"gone{n}.bmp" for n in range(50)), *NAMES[8:]]),
+    },
+    "a column of any such name": {"info.csv": lines("path,official_split", numbered(0, 1, 2))},
     "trainval": {
         "trainval.txt": "\n".join(NAMES[:8]),
         "val.txt": "\n".join(NAMES[6:8]),
@@ -90,6 +97,9 @@ def test_other_numbers_need_their_meaning(tmp_path, name):
     [
         ({"train_test_split.txt": "1 0\n2 1"}, "no split can be read"),
         ({"splits.json": {"train": [0, 1], "test": [2]}}, "no split can be read"),
+        ({"splits.yaml": "train: [1, 2]\ntest: [3]", "val.txt": NAMES[0]}, "no split can be read"),
+        ({"info.csv": lines("path,split", ["", *SPLITS[1:]])}, "line 2 has no split"),
+        ({"valid_images.txt": "\n".join(NAMES[1:])}, "seems to hold out 11 of 12"),
         ({"test1.txt": NAMES[0], "train2.txt": NAMES[0]}, "disagree about the split"),
         (
             {
@@ -136,3 +146,26 @@ def test_a_table_of_splits_beside_shards_is_not_passed_over(tmp_path):
     with pytest.raises(UserError, match=r"splits\.csv may hold images out"):
         read()
     assert len(data.webdataset(tmp_path / "set/*.tar").train) == 2
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"config.json": {"test_size": "img_3", "val_every": "img_5"}, "split_info.json": {"seed": 1}},
+        {"test.csv": "id\nimg_1\nimg_2", "sample_submission.csv": "id,label\nimg_1,a"},
+        {"test_classes.txt": "a"},
+    ],
+)
+def test_files_about_something_else_hold_nothing_out(tmp_path, files):
+    assert read(tmp_path, files) == {"train": list(range(12))}
+
+
+def test_a_list_of_patients_holds_their_images_out(tmp_path):
+    table = lines("file,label,patient_id", [f"{'ab'[n % 2]},P{n // 4}" for n in range(12)])
+    found = read(tmp_path, {"labels.csv": table, "test_patients.txt": "P2\n"})
+    assert found == {"train": list(range(8)), "test": OFFICIAL["test"]}
+
+
+def test_lists_beside_masks_are_found(tmp_path):
+    files = {"annotations/trimaps/1.png": "", "annotations/testlist01.txt": "\n".join(NAMES[8:])}
+    assert read(tmp_path, files | LABELS)["test"] == OFFICIAL["test"]

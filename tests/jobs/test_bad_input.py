@@ -138,8 +138,8 @@ def test_a_seed_for_no_hold_out_is_refused(shell, refusal):
 
 
 def test_keys_for_a_hold_out_are_refused_beside_a_val_folder(shell, refusal):
-    for split in ("train", "val"):
-        kit.write_photos(shell.folder / "photos" / split)
+    for seed, split in enumerate(("train", "val")):
+        kit.write_photos(shell.folder / "photos" / split, seed=seed)
     for key in ("dataset.val_fraction", "dataset.split_seed"):
         message = refusal(*QUIET, "dataset=folder", "dataset.root=photos", f"{key}=0")
         assert f"{key} has no effect, since the data has a val split" in message

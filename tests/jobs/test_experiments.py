@@ -49,8 +49,8 @@ def test_every_recipe_runs(shell, name):
     """As shipped, but on one rank, a few small images and shallow ResNets."""
     recipe = yaml.safe_load((REPOSITORY / f"experiments/{name}.yaml").read_text())
     swept = recipe.get("hydra", {}).get("sweeper", {}).get("params", {})
-    for split in ("train", "val"):
-        kit.write_photos(shell.folder / "photos" / split, per_class=3)
+    for seed, split in enumerate(("train", "val")):
+        kit.write_photos(shell.folder / "photos" / split, per_class=3, seed=seed)
     small = [
         *QUIET,
         f"experiment={name}",

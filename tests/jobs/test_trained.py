@@ -199,17 +199,6 @@ def test_ones_own_classes_load_when_trusted(shell):
 
 
 @pytest.mark.slow
-def test_a_hold_out_of_changed_data_comes_with_a_warning(shell):
-    photos = kit.write_photos(shell.folder / "photos")
-    shell.train(*QUIET, "dataset=folder", "dataset.root=photos", "trainer.epochs=1")
-    assert "Warning" not in shell.run("evaluate", "checkpoint=run").output
-    kit.write_photos(photos, 1, seed=1)
-    output = shell.run("evaluate", "checkpoint=run").output
-    assert "may have images that were trained on" in output
-    assert ", 2 images" in output
-
-
-@pytest.mark.slow
 def test_an_export_keeps_its_classes_and_preprocessing_as_weights(shell, trained, moved):
     shell.run("export", moved, "output=model.safetensors")
     run = shell.train(*TINY, "weights=model.safetensors", "trainer.epochs=1")

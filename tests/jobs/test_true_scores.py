@@ -78,7 +78,7 @@ def test_a_checkpoint_that_lists_no_images_is_known_by_its_data_or_refused(shell
 def test_a_resume_takes_a_copy_of_its_data_and_no_other_pixels(shell, photos):
     run = shell.train(*PHOTOS)
     shutil.copytree(shell.folder / "photos", shell.folder / "copy")
-    assert "Already finished" in shell.train(*PHOTOS, "resume=auto").output
+    assert "already finished" in shell.train(*PHOTOS, "resume=auto").output
     swap(photos[0], photos[-1])
     assert "on other data" in shell.refuse("train", *PHOTOS, "resume=auto", "hydra.run.dir=run")
     assert "not what this run was trained on" in shell.refuse("train", "resume=run", "trainer.epochs=2")

@@ -116,7 +116,7 @@ def test_what_the_ui_shows_is_filled_in(swept):
     assert (kind, tracked.data.tags["mlflow.user"]) == ("custom_model_development", getpass.getuser())
     assert "error" not in tracked.data.tags
     ((name, digest),) = [(used.dataset.name, used.dataset.digest) for used in tracked.inputs.dataset_inputs]
-    assert (name, digest) == ("digits", run.result["data_fingerprint"])
+    assert (name, digest) == ("digits", run.result["content_fingerprint"])
     assert points(client, run_id, "best_val_loss") == [(0, run.result["val"]["loss"])]
     assert points(client, run_id, "images_per_second") == [(0, run.result["images_per_second"])]
     assert points(client, run_id, "epoch") == [(1, 1), (2, 2)]

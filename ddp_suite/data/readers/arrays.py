@@ -57,6 +57,12 @@ def read_arrays(
 ) -> SampleTable:
     """A column is another array with a value for each image, such as its split or its group."""
     files = find_shards(root, _SUFFIXES, leaves_unmarked=False)
+    matlabs = [path for path in files.splits if path.suffix.lower() == ".mat"]
+    for path in (
+        matlabs if len(matlabs) < len(files.splits) else ()
+    ):  # Beside others, they are of something else.
+        files.unused.append(files.name(path))
+        del files.splits[path]
     wanted = settings(_Names, "dataset.names", names or {})
     found = [array for path in files.splits for array in list_arrays(path)]
     class_lists, own_classes = _class_names(found, wanted)
@@ -123,7 +129,7 @@ def _columns(
         guessed = by_role.get(
             columns.guessed_group({role: cells[name] for role, name in by_role.items()}), ""
         )
-        groups = columns.groups({"group": cells[guessed]}, rows) if guessed else None
+        groups = columns.groups({"group_id": cells[guessed]}, rows) if guessed else None
         return [*said, *filter(None, [guessed])], marks, groups, guessed
     return (
         [*said, *filter(None, [columns.find("group", list(cells))])],

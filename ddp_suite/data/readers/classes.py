@@ -14,7 +14,7 @@ from ddp_suite.data.readers.label_checks import VOUCHING
 from ddp_suite.data.readers.listing import name_of
 from ddp_suite.data.readers.naming import class_name, is_number
 from ddp_suite.data.readers.samples import ORDERS, ClassOrder, Place, Sample, SampleTable
-from ddp_suite.data.readers.text import Cell, is_missing_mark, items_of, to_text
+from ddp_suite.data.readers.text import PERHAPS_MISSING, Cell, is_missing_mark, items_of, to_text
 from ddp_suite.errors import UserError, some
 
 Names = tuple[str, ...]
@@ -55,7 +55,10 @@ class _Reading:
 
     def _refuse_marks(self) -> None:
         labels = self._doubtful({name for own in self._names.values() for name in own})
-        if mark := label_checks.mark_for_no_label(labels):
+        typed = {name for cell in self._in_cells for name in self._names[cell]}
+        if mark := label_checks.mark_for_no_label(
+            labels - (PERHAPS_MISSING - typed)
+        ):  # `None` names a folder.
             first = next(sample for sample in self._samples if mark in self._names[sample.labels])
             raise first.refusal(
                 f"has {mark!r}, which usually marks an image with no label. Leave such images out. "
@@ -116,6 +119,9 @@ class OneLabel(_Reading):
     def _read_cells(self) -> dict[Cell, Names]:
         names: dict[Cell, Names] = {cell: items_of(cell) for cell in self._first if cell}
         names.update(_with_flags_as_numbers({c: c for c in self._in_cells if isinstance(c, tuple)}).items())
+        for text in self._in_cells - self._listed:
+            if isinstance(text, str) and (lone := re.fullmatch(r"""\[(['"])([^'"]+)\1\]""", text)):
+                names[text] = (lone[2],)
         for cell, sample in self._first.items():
             if not names.get(cell):
                 raise sample.refusal("has no label" + _for_one_column(cell, sample))
@@ -200,19 +206,25 @@ class SeveralLabels(_Reading):
         if any(isinstance(cell, tuple) for cell in self._in_cells):
             return SEPARATOR
         for separator in (SEPARATOR, ";", ","):
-            if any(separator in text for text in texts):
-                return separator
+            if not (first := next((text for text in texts if separator in text), None)):
+                continue
+            if separator == "," and label_checks.has_commas_in_names({*texts, *self._listed}):
+                raise self._doubt_of(first, ",")
+            return separator
         images = {sample.image for sample in self._samples}
         if len({(sample.image, sample.labels) for sample in self._samples}) > len(images):
             return None
         known = {*texts, *self._listed}
         for text in texts:
             if not all(word in known or is_number(word) for word in text.split()):
-                raise self._first[text].refusal(
-                    f"has {text!r}, which may be one label or several. For several, add "
-                    "dataset.label_separator=space. For one, add 'dataset.label_separator=|'"
-                )
+                raise self._doubt_of(text, "space")
         return " "
+
+    def _doubt_of(self, text: str, separator: str) -> UserError:
+        return self._first[text].refusal(
+            f"has {text!r}, which may be one label or several. For several, add "
+            f"dataset.label_separator={separator}. For one, add 'dataset.label_separator=|'"
+        )
 
     def _joined(self, rows: Sequence[Sample]) -> Names:
         return tuple(name for row in rows for name in self._names[row.labels])

@@ -8,8 +8,17 @@ from itertools import compress
 from typing import Any, Literal
 
 from ddp_suite.checking import settings
-from ddp_suite.data.readers.groups import group_column
-from ddp_suite.data.readers.naming import class_name, is_number, split_in, split_named, strictest, words
+from ddp_suite.data.readers.groups import group_columns, is_attribute
+from ddp_suite.data.readers.naming import (
+    HELD_OUT,
+    class_name,
+    is_number,
+    names_splits,
+    split_in,
+    split_named,
+    strictest,
+    words,
+)
 from ddp_suite.data.readers.text import Cell, may_be_missing, tidy_group
 from ddp_suite.errors import some
 
@@ -63,7 +72,7 @@ class Columns:
             return str(named)
         by_spelling = {plain(name): name for name in reversed(header)}
         if role == "group" and not named:
-            return by_spelling.get(group_column(by_spelling) or "")
+            return next(iter(group_columns(header)), None)
         spellings = [] if named is False else [plain(named)] if named else _KNOWN[role].split()
         return next((by_spelling[spelling] for spelling in spellings if spelling in by_spelling), None)
 
@@ -97,15 +106,11 @@ class Columns:
 
     def guessed_group(self, others: Mapping[str, Sequence[str]]) -> str:
         """The column that `groups` takes though nobody named it. `others` are all but the labels."""
-        if self.group:
-            return ""
-        filled = [name for name, cells in others.items() if any(cells)]
-        return self.find("group", filled) or ""
+        return "" if self.group else next(iter(_group_columns(others)), "")
 
     def groups(self, others: Mapping[str, Sequence[str]], rows: Sequence[str]) -> Sequence[str] | None:
         if not self.group:
-            cells = others[guessed] if (guessed := self.guessed_group(others)) else ()
-            return ["" if may_be_missing(cell) else tidy_group(cell) for cell in cells] or None
+            return _guessed_groups(others)
         if (column := self.find("group", list(others))) is None:
             raise ValueError(
                 f"{self.lack('group', list(others))}. To do without, set dataset.columns.group=null"
@@ -122,21 +127,22 @@ class Columns:
         """
         if (named := self.find("split", list(others))) is None and self.split:
             raise self.lack("split", list(others))
-        if (
-            named
-            and rows
-            and all(map(is_number, others[named]))
-            and (self.split_order or not self._is_flag(named, others))
-        ):
-            return [named], self._from_numbers(named, others[named])
+        numbered = named or next(
+            (name for name in others if self.split is None and _is_about_splits(name)), ""
+        )
+        is_numbered = numbered and rows and all(map(is_number, others[numbered]))
+        if is_numbered and (self.split_order or not self._is_flag(numbered, others)):
+            return [numbered], self._from_numbers(numbered, others[numbered])
         candidates = [] if self.split is False else [named] if named else list(others)
         flags = [name for name in candidates if self._is_flag(name, others)]
         by_words = [n for n in candidates if n not in flags and (named or _holds_splits(others[n]))]
         remedy = "Add dataset.columns.split=NAME, or dataset.columns.split=false"
         if len(by_words) > 1:
-            raise ValueError(f"the columns {some(by_words)} all look like splits. {remedy}")
+            raise UnclearSplit(f"the columns {some(by_words)} all look like splits. {remedy}")
         if doubtful := [name for name in flags if not self.split and words(name)[0] not in ("is", "in")]:
-            raise ValueError(f"the column {doubtful[0]!r} may mark a split, or mean something else. {remedy}")
+            raise UnclearSplit(
+                f"the column {doubtful[0]!r} may mark a split, or mean something else. {remedy}"
+            )
         flags.sort(key=lambda name: split_in(name) == "train")  # is_valid knows more than `not is_train`.
         found = [_from_words(name, others[name], rows) for name in by_words]
         found += [_from_flags(name, others[name]) for name in flags]
@@ -166,6 +172,33 @@ class Columns:
         return [order[int(value) - first] for value in values]
 
 
+def _group_columns(others: Mapping[str, Sequence[str]]) -> list[str]:
+    return [
+        name for name in group_columns(others) if any(others[name]) and not is_attribute(name, others[name])
+    ]
+
+
+def _guessed_groups(others: Mapping[str, Sequence[str]]) -> list[str] | None:
+    """A row with no patient may still have a lesion."""
+    groups = None
+    for name in _group_columns(others):
+        prefix = f"{name} " if groups else ""
+        own = ["" if not cell or may_be_missing(cell) else prefix + tidy_group(cell) for cell in others[name]]
+        groups = [first or later for first, later in zip(groups or own, own, strict=True)]
+    return groups
+
+
+def _is_about_splits(name: str) -> bool:
+    return names_splits(name) or {"train", "test"} <= set(words(name))
+
+
+def _splits_by_value(values: Sequence[str]) -> dict[str, str | None]:
+    """Beside `train`, `test_ood` is a split too."""
+    distinct = {value for value in values if len(value) < 32}
+    has_train = any(value.lower() == "train" for value in distinct)
+    return {value: split_named(value) or (split_in(value) if has_train else None) for value in distinct}
+
+
 def _is_meant_as_binary(cells: Sequence[str]) -> bool:
     """A slip in one cell must be named, and must not lose the class."""
     filled = [cell.lower() for cell in cells if cell and not may_be_missing(cell)]
@@ -186,7 +219,7 @@ def _binary(name: str, cells: Sequence[str], rows: Sequence[str]) -> list[bool]:
 
 
 def _holds_splits(values: Sequence[str]) -> bool:
-    named = {value: split_named(value) for value in set(values) if value and len(value) < 32}
+    named = _splits_by_value(values)
     if not set(named.values()) - {"train", None}:
         return False
     return 2 * sum(bool(named.get(value)) for value in values) >= sum(map(bool, values))
@@ -194,7 +227,9 @@ def _holds_splits(values: Sequence[str]) -> bool:
 
 def _is_flag(name: str, values: Sequence[str], is_named: bool) -> bool:
     """A column such as is_valid. One that holds nothing out does not count, unless it was named."""
-    is_about_a_split = split_named(" ".join(word for word in words(name) if word not in ("is", "in")))
+    is_about_a_split = split_named(
+        " ".join(word for word in words(name) if word not in ("is", "in", "mask", "flag"))
+    )
     if not (is_named or is_about_a_split) or not {value.lower() for value in values} <= set(_FLAGS):
         return False
     return is_named or any(_from_flags(name, values))
@@ -207,11 +242,11 @@ def _from_flags(name: str, values: Sequence[str]) -> Marks:
 
 
 def _from_words(name: str, values: Sequence[str], rows: Sequence[str]) -> Marks:
-    splits = {value: split_named(value) for value in set(values)}
+    splits = _splits_by_value(values)
     for row, value in zip(rows, values, strict=True):
-        if not splits[value]:
+        if not splits.get(value):
             found = f"the split {value!r}" if value else "no split"
-            raise ValueError(
+            raise (UnclearSplit if set(splits.values()) & set(HELD_OUT) else ValueError)(
                 f"{row} has {found} in the column {name!r}: use train, val or test. "
                 "If that column means something else, add dataset.columns.split=false"
             )

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ddp_suite.data.cache import Cache
+from ddp_suite.data.readers import split_files
 from ddp_suite.data.readers.archives import open_archive
 from ddp_suite.data.readers.columns import Columns
 from ddp_suite.data.readers.layout import USUAL_TABLE, DoubtfulLayout, Layout
@@ -43,8 +44,9 @@ def read_folder(
         held_out = f" to train on, only {some(splits)} ones," if splits else ""
         raise UserError(f"Found no labelled images{held_out} in {top.path}.{unused.advice() or usual}")
     unused.check()
-    if follows_split_files:
-        unused.follow_split_files()
+    split_files.take_groups(layout, unused.beside)
+    if follows_split_files and tables:
+        split_files.follow(layout, unused.beside)
     return SampleTable(layout.samples, classes, root, unused=unused.unused(), folder=top)
 
 

@@ -13,19 +13,29 @@ VOUCHING = "list the classes in dataset.classes"
 
 
 def mark_for_no_label(labels: set[str]) -> str | None:
-    """But -1 is a class beside 1 alone or other negative numbers, and `-` beside other signs."""
-    negative = {label for label in labels if re.fullmatch(r"-\d+(\.0+)?", label)}
-    is_a_sign = len(labels) == 2 and labels & {"1", "+1", "1.0"}
-    marks = negative if len(negative) == 1 and not is_a_sign else set()
+    """But -1 is a class beside 1, or beside -2 and so on, and `-` beside other signs."""
+    numbers = {int(float(label)): label for label in labels if re.fullmatch(r"[+-]?\d{1,18}(\.0+)?", label)}
+    negative = {number for number in numbers if number < 0}
+    is_a_scale = set(numbers) == {-1, 1} or (len(negative) > 1 and min(negative) == -len(negative))
+    marks = set() if is_a_scale else {numbers[number] for number in negative}
+    top = max(numbers, default=0)
+    if top in (255, 999, 9999) and 2 < len(numbers) < 100 and sorted(numbers)[-2] < len(numbers):
+        marks.add(numbers[top])
     has_signs = any(len(label) == 1 and not label.isalnum() for label in labels - PERHAPS_MISSING)
     marks |= {label for label in labels & PERHAPS_MISSING if not (has_signs and len(label) == 1)}
-    marks |= {label for label in labels if is_missing_mark(label) or re.fullmatch("(?i)unlabell?ed", label)}
+    marks |= {
+        label
+        for label in labels
+        if is_missing_mark(label) or re.fullmatch("(?i)unlabell?ed|no[ _]label", label)
+    }
     return min(marks, default=None)
 
 
 def is_structured(text: str) -> bool:
-    """A mapping, nested lists, or a call such as `tensor([0, 1])`."""
-    return bool(re.search(r"""\{.*["'\w]\s*:.*\}|^[\[(]\s*[\[({]|^\w+\(\s*[\["']""", text))
+    """A mapping, weights such as `cat:0.9`, nested lists, or a call such as `tensor([0, 1])`."""
+    return bool(
+        re.search(r"""\{.*["'\w]\s*:.*\}|^[\[(]\s*[\[({]|^\w+\(\s*[\["']|\w:\s?[01]\.\d+\s*([|;,]|$)""", text)
+    )
 
 
 def is_piece(label: str) -> bool:
@@ -49,9 +59,7 @@ def check_spelling(labels: set[str], where: str) -> None:
 def set_of_tags(labels: set[str]) -> str | None:
     """One of these that looks like several labels, if any does."""
     for label in sorted(labels):
-        is_a_list = (
-            label.startswith("[") and label.endswith("]") and re.search("""['"]\\s*,?\\s*['"]""", label)
-        )
+        is_a_list = re.fullmatch(r"""\[.*(['"]\s*,?\s*['"]|\d[, ]+\d).*\]""", label)
         if is_a_list or (SEPARATOR in label and len(label) > 1):
             return label
     return _with_shared_parts(labels) or _of_words_that_combine(labels)
@@ -68,7 +76,11 @@ def _with_shared_parts(labels: set[str]) -> str | None:
     """`cat;indoor` beside `cat` and `dog;indoor`, but not ImageNet's `tench, Tinca tinca`."""
     several = _parts(labels, "[;,]")
     uses = Counter([*labels, *(part for own in several.values() for part in set(own))])
-    return next((label for label, own in several.items() if all(uses[part] > 1 for part in own)), None)
+    shared = [
+        label for label, own in several.items() if labels & {*own} or all(uses[part] > 1 for part in own)
+    ]
+    shared += [label for label, own in _parts(labels, "[+/&]").items() if {*own} <= labels]
+    return min(shared, default=None)
 
 
 def _of_words_that_combine(labels: set[str]) -> str | None:
@@ -78,9 +90,17 @@ def _of_words_that_combine(labels: set[str]) -> str | None:
         if set(words) <= labels or all(map(is_number, words)):
             return label
     sets = Counter(frozenset(label.split()) for label in labels)
-    longer = [
-        label
-        for label, words in several.items()
-        if sets[frozenset(words)] > 1 or any(frozenset(words) - {word} in sets for word in words)
-    ]
+    bases = [(label, word, frozenset(own) - {word}) for label, own in several.items() for word in own]
+    bases = [(label, word, base) for label, word, base in bases if base in sets]
+    added = Counter(word for _, word, _ in bases)  # `polar` and `brown` are each added to `bear` alone.
+    longer = sorted(
+        {label for label, word, base in bases if len(base) > 1 or added[word] > 1}
+        | {label for label, own in several.items() if sets[frozenset(own)] > 1}
+    )
     return longer[0] if len(longer) >= max(2, len(several) / 2) else None
+
+
+def has_commas_in_names(texts: Collection[str]) -> bool:
+    """Whether no part of a cell with commas is in any other cell, as with `tench, Tinca tinca`."""
+    uses = Counter(part for text in texts for part in {part.strip() for part in text.split(",")})
+    return all(uses[part.strip()] == 1 for text in texts if "," in text for part in text.split(","))

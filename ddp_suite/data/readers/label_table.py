@@ -13,11 +13,11 @@ from ddp_suite.data.readers.table_cells import column_of_images, read_cells, rea
 from ddp_suite.data.readers.text import Cell, as_text_columns, items_of, tidy_labels, to_text
 from ddp_suite.errors import UserError, some
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".lst", ".list")
 _WORKBOOKS = (".xlsx", ".xls", ".ods")
 _MAX_BYTES = 2**30
 _MOST_LOST_FILES = 20
-"""Of a table that nobody named. With more, and more than it has found, it is about other images."""
+"""Of a table that nobody named, and that is no split's. Past that and those found, it is of other images."""
 _Lines = Iterable[tuple[int, Sequence[Cell]]]
 
 
@@ -116,7 +116,7 @@ def _find_files(
             found.append((number, paths[0], cells))
         elif paths:
             raise ValueError(f"line {number} names {typed!r}, which could be any of {some(paths)}")
-        elif is_named or count - len(found) >= _MOST_LOST_FILES + len(found):
+        elif is_named or (not split and count - len(found) >= _MOST_LOST_FILES + len(found)):
             hint = "" if typed.isascii() else ". If its letters look wrong, set dataset.encoding"
             problem = f"names {typed!r}, which is not an image in the data's folder{hint}"
             raise ValueError(f"line {number} {problem if typed else 'has no file'}")

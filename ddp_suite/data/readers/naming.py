@@ -17,7 +17,7 @@ SPLITS = USUAL_SPLITS | {
     "heldout": "test",
 }
 HELD_OUT = ("val", "test", "eval")
-_GLUED = re.compile(r"\b([xy]?)(train|val|valid|eval|test)(set|data|images|labels|[xy])?\b")
+_GLUED = re.compile(r"\b([xy]?)(train|val|valid|eval|test)(set|data|images|labels|list|[xy])?\b")
 _IMAGES = frozenset({"images", "imgs", "jpeg", "png", "jpg"})
 _CONTENTS = _IMAGES | {"data", "dataset"}
 _BESIDE_A_SPLIT = _CONTENTS | {"image", "img", "set", "split", "part", "batch", "files", "public", "private"}

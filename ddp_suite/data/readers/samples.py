@@ -71,6 +71,8 @@ class SampleTable:
     unused: list[str] = field(default_factory=list)
     folder: Folder | None = None
     """Where the paths lead, which may be into an archive."""
+    has_paths: bool = False
+    """Whether its containers name their rows by paths, whose folders may be groups."""
     label_separator: str | None = None
     first_label: int | None = None
     """Which number the first of `classes` names."""

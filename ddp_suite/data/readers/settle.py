@@ -13,7 +13,7 @@ from ddp_suite.data.labels import Labels
 from ddp_suite.data.packed import PackedImages
 from ddp_suite.data.randomness import Indices
 from ddp_suite.data.readers.classes import Names, OneLabel, SeveralLabels, has_number_labels, number_classes
-from ddp_suite.data.readers.groups import folder_groups
+from ddp_suite.data.readers.groups import groups_of_paths, numbered
 from ddp_suite.data.readers.naming import is_number, strictest
 from ddp_suite.data.readers.samples import Place, Sample, SampleTable
 from ddp_suite.data.readers.text import is_missing_mark, items_of
@@ -54,7 +54,7 @@ def settle(table: SampleTable, multilabel: bool = False) -> Source:
         split: _images(table, own, reading.encode([names[split][place] for place in own], numbers, classes))
         for split, own in places.items()
     }
-    groups, held_out_groups, guessed_groups = _groups(splits, names, places["train"], table)
+    groups, guessed_groups = _groups(splits, names, places, table)
     is_as_text = table.classes is None and all(map(is_number, classes)) and not has_number_labels(table)
     account = Account(
         origins,
@@ -70,8 +70,8 @@ def settle(table: SampleTable, multilabel: bool = False) -> Source:
         images.get("val"),
         images.get("test"),
         account=account,
-        groups=groups,
-        held_out_groups=held_out_groups,
+        groups=groups.pop("train", None),
+        held_out_groups=groups,
     )
 
 
@@ -158,46 +158,32 @@ def _refuse_images_on_both_sides(splits: _Splits) -> None:
 
 
 def _groups(
-    splits: _Splits, names: Mapping[str, Mapping[Place, Names]], train: Sequence[Place], table: SampleTable
-) -> tuple[Indices | None, dict[int, str], str]:
-    """Train's, those of them that are held out too, and where they were found if nobody named them.
-
-    An image with none is a group of its own.
-    """
-    grouped = [sample for samples in splits.values() for sample in samples if sample.group]
-    groups = {sample.image: str(sample.group) for sample in grouped}
-    column = grouped[0].origin.guessed_group_column if grouped else ""
-    guessed = column and f"from the column {column}"
-    if table.folder and not grouped:
-        groups, guessed = _groups_from_folders(names, table.folder.path)
-    if not any(place in groups for place in train):
-        return None, {}, ""
-    own = [groups.get(place) or _own_group(place) for place in train]
-    numbers = {group: number for number, group in enumerate(sorted(set(own)))}
-    held_out = {groups.get(place) for split in names.keys() - {"train"} for place in names[split]}
-    shared = {number: group for group, number in numbers.items() if group in held_out}
-    return np.array([numbers[group] for group in own], np.int64), shared, guessed
-
-
-def _groups_from_folders(names: Mapping[str, Mapping[Any, Names]], top: str) -> tuple[dict[Place, str], str]:
-    def classes_in(*splits: str) -> dict[str, set[str]]:
-        found = defaultdict[str, set[str]](set)
-        for folder, own in {(p.rpartition("/")[0], own) for s in splits for p, own in names[s].items()}:
-            found[folder].update(own)
-        return found
-
-    if not (found := folder_groups(classes_in("train"), top)):
+    splits: _Splits,
+    names: Mapping[str, Mapping[Place, Names]],
+    places: Mapping[str, Sequence[Place]],
+    table: SampleTable,
+) -> tuple[dict[str, Indices], str]:
+    """By split, and where they were found if nobody named them."""
+    if grouped := [sample for samples in splits.values() for sample in samples if sample.group]:
+        by_image = {sample.image: str(sample.group) for sample in grouped}
+        groups = {split: [by_image.get(place, "") for place in own] for split, own in places.items()}
+        guessed = (column := grouped[0].origin.guessed_group_column) and f"from the column {column}"
+    elif table.folder or table.has_paths:
+        paths = {split: list(map(_inner_path, own)) for split, own in places.items()}
+        classes = {split: [names[split][place] for place in own] for split, own in places.items()}
+        groups, guessed = groups_of_paths(paths, classes, table.folder.path if table.folder else "")
+    else:
         return {}, ""
-    splits = ["train"]
-    if found.are_patients and (in_all := folder_groups(classes_in(*names), top)):
-        found = in_all
-        splits = list(names)
-    groups = {p: found.by_folder.get(p.rpartition("/")[0], "") for split in splits for p in names[split]}
-    return {place: group for place, group in groups.items() if group}, f"folders such as {found.example}"
+    found = numbered(groups, list(map(_name, places["train"]))) if groups else {}
+    return found, guessed if found else ""
 
 
-def _own_group(place: Place) -> str:
+def _name(place: Place) -> str:
     return place if isinstance(place, str) else place[0].name(place[1])
+
+
+def _inner_path(place: Place) -> str:
+    return place if isinstance(place, str) else _name(place).removeprefix(str(place[0].path))
 
 
 def _images(table: SampleTable, places: Sequence[Any], labels: Labels) -> Images:

@@ -15,12 +15,14 @@ from ddp_suite.data.packed import Container
 from ddp_suite.data.readers.columns import Marks
 from ddp_suite.data.readers.listing import DiskFolder
 from ddp_suite.data.readers.naming import (
+    HELD_OUT,
     class_name,
     is_number,
     is_numbered_part,
     names_contents,
     names_splits,
     split_in,
+    split_named,
     strictest,
 )
 from ddp_suite.data.readers.samples import ClassOrder, Origin, Sample, SampleTable
@@ -78,10 +80,13 @@ def find_shards(root: Path, suffixes: tuple[str, ...], leaves_unmarked: bool = T
     is_picky = leaves_unmarked and "train" in marks.values()
     splits = {path: mark for path, mark in marks.items() if mark or not is_picky}
     unused = [p for p in everything if p not in splits and (p in marks or p.name.lower().endswith(_TABLES))]
-    of_splits = [
-        p for p in everything if p not in marks and names_splits(p.name) and p.suffix in _SPLIT_TABLES
-    ]
+    of_splits = [p for p in everything if p not in marks and _may_hold_out(p)]
     return Files(root, splits, [str(path.relative_to(root)) for path in unused], split_files=of_splits)
+
+
+def _may_hold_out(file: Path) -> bool:
+    is_named_so = names_splits(file.name) or split_named(file.stem) in HELD_OUT
+    return is_named_so and file.suffix in _SPLIT_TABLES
 
 
 def is_pattern(root: str) -> bool:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from ddp_suite.data.readers.columns import Columns, plain
+from ddp_suite.data.readers.listing import IMAGE_SUFFIXES
 from ddp_suite.data.readers.naming import split_named
 from ddp_suite.data.readers.text import Cell, as_cell
 from ddp_suite.errors import some
@@ -46,7 +47,9 @@ def read_cells(
             return below(separator, position)
     may_lack_a_header = not (columns.file or columns.label)
     for separator, start in starts.items():
-        width = len(start[0][1]) if may_lack_a_header and start and is_image(start[0][1][0]) else 0
+        cell = start[0][1][0] if may_lack_a_header and start else ""
+        is_lost = cell.lower().endswith(IMAGE_SUFFIXES) and not set(cell) & set(_SEPARATORS)
+        width = len(start[0][1]) if cell and (is_lost or is_image(cell)) else 0
         if width in (1, 2) and all(len(cells) == width for _, cells in _lines(text, separator)):
             is_split = is_of_splits or all(split_named(cells[-1]) for _, cells in _lines(text, separator))
             return ["file", "split" if is_split else "label"][:width], _lines(text, separator)

@@ -5,18 +5,13 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 
-from ddp_suite.data.readers import split_files
-from ddp_suite.data.readers.columns import Columns
-from ddp_suite.data.readers.file_finder import FileFinder
-from ddp_suite.data.readers.label_table import TABLE_SUFFIXES, LabelTable, UnclearTable, read_label_table
+from ddp_suite.data.readers.beside import Beside, SideFile
+from ddp_suite.data.readers.label_table import TABLE_SUFFIXES
 from ddp_suite.data.readers.layout import Layout
 from ddp_suite.data.readers.listing import Folder, name_of
 from ddp_suite.data.readers.naming import HELD_OUT, SPLITS, names_splits, split_in, words
 from ddp_suite.data.readers.settle import split_of
-from ddp_suite.data.readers.split_files import SplitFile
-from ddp_suite.data.readers.text import Cell
 from ddp_suite.errors import UserError, counted, some
 
 log = logging.getLogger(__name__)
@@ -35,8 +30,6 @@ _UNREADABLE = (
     ".arw",
     ".fits",
 )
-_MOST_TABLES = 12
-_MOST_FILES_BESIDE = 100  # A folder with more has a file for each image, not a few tables.
 _MOST_FOLDERS_LOOKED_INTO = 9
 _OTHER_READERS = {
     "dataset=parquet": (".parquet",),
@@ -46,33 +39,12 @@ _OTHER_READERS = {
 }
 
 
-@dataclass(frozen=True)
-class _UnusedTable:
-    """A table that was not asked for, and that lists images of the data."""
-
-    path: str
-    name: str
-    """As dataset.labels would have it."""
-    table: LabelTable
-
-
 class UnusedFiles:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._spares = list[_UnusedTable]()
-        self._files = list[str]()
-        self._beside = list[tuple[Folder, str]]()
-        self._unclear = list[UserError]()
-        for folder in layout.packaging:
-            beside = [
-                inner
-                for inner in folder.folders
-                if not inner.holds_images and len(inner.files) < _MOST_FILES_BESIDE
-            ]
-            files = [path for place in (folder, *beside) for path in place.files if path not in layout.tables]
-            self._files += filter(_may_hold_labels, files)
-            self._beside += [(folder, path) for path in files]
-            self._spares += _spare_tables(layout, folder, files, self._unclear)
+        self.beside = Beside.of(layout)
+        self._spares = self.beside.tables
+        self._files = [file.path for file in self.beside.files if _may_hold_labels(file.path)]
 
     def unused(self) -> list[str]:
         layout = self._layout
@@ -120,7 +92,7 @@ class UnusedFiles:
 
     def advice(self) -> str:
         """For a layout that gave no sure labels."""
-        if labelled := self._override([spare for spare in self._spares if spare.table.has_labels]):
+        if labelled := self._override([spare for spare, table in self._spares.items() if table.has_labels]):
             return f" To take the labels from a table, add {labelled}."
         tables = [spare.name for spare in self._spares] or [name_of(path) for path in self._files]
         splits = [
@@ -148,21 +120,33 @@ class UnusedFiles:
         layout = self._layout
         splits = set(map(split_of, layout.samples))
         train = {sample.image: sample.labels for sample in layout.samples if split_of(sample) == "train"}
-        for spare in self._spares:
-            own = split_in(name_of(spare.path))
-            rows = [sample for sample in spare.table.samples if sample.image in train]
+        for spare, table in self._spares.items():
+            if not table.has_labels:
+                continue
+            own = spare.split
+            rows = [sample for sample in table.samples if sample.image in train]
             holds_out = any((row.split or own) in HELD_OUT for row in rows)
-            is_alike = _are_alike({(train[row.image], row.labels) for row in rows})
-            with_others = self._override(
-                [s for s in self._spares if _are_siblings(s, spare)], *layout.tables.values()
-            )
-            if spare.table.has_labels and not is_alike and not layout.tables:
+            pairs = {(train[row.image], row.labels) for row in rows}
+            is_alike = len(pairs) == len({ours for ours, _ in pairs}) == len({theirs for _, theirs in pairs})
+            with_others = self._override(self._siblings(spare), *layout.tables.values())
+            if not (is_alike or layout.tables):
                 raise UserError(
                     f"{spare.path} labels the images otherwise than their folders do. To follow it, add "
                     f"{with_others}. To follow the folders, add dataset.labels=null."
+                    + " That also trains on the images that it holds out."
+                    * holds_out
                 )
-            if spare.table.has_labels and layout.tables and own and own not in splits and not holds_out:
+            if layout.tables and own and own not in splits and not holds_out:
                 log.warning("%s is not read. To use it as %s, set %s.", spare.path, own, with_others)
+
+    def _siblings(self, spare: SideFile) -> list[SideFile]:
+        """Such as train.txt and test.txt, with labels."""
+        return [
+            other
+            for other, table in self._spares.items()
+            if other == spare
+            or (spare.split and other.split and table.has_labels and other.path[-4:] == spare.path[-4:])
+        ]
 
     def _refuse_unreadable_class(self) -> None:
         layout = self._layout
@@ -177,51 +161,8 @@ class UnusedFiles:
                     "is not read. Convert them. If it is no class, add dataset.class_depth=1."
                 )
 
-    def follow_split_files(self) -> None:
-        """Takes out of train what the files beside the data hold out."""
-        layout = self._layout
-        if not layout.table_names:
-            return
-        held_out = set(map(split_of, layout.samples)) - {"train"}
-        is_chosen = len(layout.table_names) > 1 or layout.columns.split is not None
-        if self._unclear and not held_out:
-            raise UserError(f"{self._unclear[0]} To do without that file, {split_files.IGNORING}.")
-        if is_chosen and held_out:  # The other files are other protocols.
-            return
-        found = dict(self._split_files())
-        for _, path in self._beside:
-            if (
-                names_splits(name_of(path))
-                and _may_hold_labels(path)
-                and not (held_out or any(found.values()))
-            ):
-                raise split_files.refuse_unread(path)
-        files = [SplitFile(layout.relative(path), marks) for path, marks in found.items() if marks]
-        if files:
-            layout.samples = split_files.with_splits_of(files, layout.samples)
-            used = {sample.origin.name for sample in layout.samples}
-            layout.tables |= {path: "" for path in found if layout.relative(path) in used}
-
-    def _split_files(self) -> Iterator[tuple[str, dict[str, str]]]:
-        labels = {sample.image: sample.labels for sample in self._layout.samples} if self._spares else {}
-        for spare in self._spares:
-            rows = [row for row in spare.table.samples if row.image in labels]
-            own = None if names_splits(name_of(spare.path)) else split_in(name_of(spare.path))
-            # A competition's test table may share its files' names with train's, but not their labels.
-            is_about_ours = not spare.table.has_labels or _are_alike(
-                {(labels[r.image], r.labels) for r in rows}
-            )
-            marks = {str(row.image): row.split or own for row in rows if is_about_ours or row.split}
-            yield spare.path, {image: split for image, split in marks.items() if split}
-        finders: dict[Folder, FileFinder] = {}
-        nested = [(f, path) for f, path in self._beside if path.lower().endswith(split_files.NESTED_SUFFIXES)]
-        for folder, path in nested if len(nested) < _MOST_FILES_BESIDE else ():
-            with suppress(UserError):  # A folder that cannot be listed.
-                finders[folder] = finders.get(folder) or FileFinder(folder)
-                yield path, split_files.read_nested(path, finders[folder])
-
     @staticmethod
-    def _override(spares: list[_UnusedTable], *read: str) -> str:
+    def _override(spares: list[SideFile], *read: str) -> str:
         """One table, or one for each split."""
         by_split = {split_in(name_of(name)): name for name in reversed([*read, *(s.name for s in spares)])}
         names = [by_split[split] for split in ("train", "val", "test") if split in by_split]
@@ -230,46 +171,11 @@ class UnusedFiles:
         return shlex.quote(f"dataset.labels={value}") if names else ""
 
 
-def _are_alike(pairs: set[tuple[Cell, Cell]]) -> bool:
-    """Whether two labellings differ only in their names."""
-    return len(pairs) == len({ours for ours, _ in pairs}) == len({theirs for _, theirs in pairs})
-
-
 def _may_hold_labels(path: str) -> bool:
-    is_a_list = path.lower().endswith(".txt") and {*SPLITS, "labels", "split", "splits", "partition"} & set(
-        words(name_of(path))
-    )
-    return path.lower().endswith(_DATA_SUFFIXES) or bool(is_a_list)
+    name = name_of(path).lower()
+    is_a_list = name.endswith(TABLE_SUFFIXES) and {*SPLITS, "labels"} & set(words(name_of(path)))
+    return name.endswith(_DATA_SUFFIXES) or bool(is_a_list) or names_splits(name)
 
 
 def _quoted(name: str) -> str:
     return name if name.isascii() and not set(name) & set(" ,()[]{}=") else f'"{name}"'
-
-
-def _are_siblings(one: _UnusedTable, other: _UnusedTable) -> bool:
-    """Such as train.txt and test.txt."""
-    is_per_split = all(split_in(name_of(spare.path)) for spare in (one, other))
-    is_alike = one.table.has_labels == other.table.has_labels and one.path[-4:] == other.path[-4:]
-    return one is other or (is_per_split and is_alike)
-
-
-def _spare_tables(
-    layout: Layout, folder: Folder, files: list[str], unclear: list[UserError]
-) -> Iterator[_UnusedTable]:
-    tables = [
-        p for p in files if p.lower().endswith(TABLE_SUFFIXES) and "submission" not in words(name_of(p))
-    ]
-    if not tables or not layout.table_names:
-        return
-    tables.sort(key=lambda path: (path.lower().endswith(".txt"), not split_in(name_of(path))))
-    with suppress(UserError):  # A folder that cannot be listed.
-        finder = FileFinder(folder)
-        for path in tables[:_MOST_TABLES]:
-            for columns in dict.fromkeys([layout.columns, Columns(split_order=layout.columns.split_order)]):
-                try:
-                    table = read_label_table(path, finder, columns, layout.encoding, is_named=False)
-                except UserError as error:  # Otherwise it is about something else.
-                    unclear += [error] if isinstance(error, UnclearTable) else []
-                else:
-                    yield _UnusedTable(path, path.removeprefix(folder.path + "/"), table)
-                    break

@@ -13,8 +13,7 @@ from ddp_suite.data.cache import Cache
 from ddp_suite.data.packed import Container, read_span
 from ddp_suite.data.readers.archives import Span, Tar, indexing, plain_tar, tar_spans
 from ddp_suite.data.readers.columns import Columns
-from ddp_suite.data.readers.columns import plain as plain_name
-from ddp_suite.data.readers.groups import group_column
+from ddp_suite.data.readers.groups import group_columns
 from ddp_suite.data.readers.listing import IMAGE_SUFFIXES, is_visible
 from ddp_suite.data.readers.naming import split_named, strictest
 from ddp_suite.data.readers.samples import ClassOrder, SampleTable
@@ -45,7 +44,9 @@ def read_webdataset(root: Path, columns: Columns, classes: ClassOrder, cache: Ca
         marks = [entry[4] for entry in index]
         groups = [entry[5] for entry in index]
         shards.append(Shard(images, files.name(path), split, labels, marks, (), groups, label, guessed_group))
-    return table_of_shards(files, shards, classes)
+    table = table_of_shards(files, shards, classes)
+    table.has_paths = True
+    return table
 
 
 def _index(plain: Path, columns: Columns, needs_labels: bool) -> list[Any]:
@@ -113,7 +114,7 @@ def _fields(plain: Path, sample: _Files, columns: Columns) -> dict[str, Cell]:
     fields: dict[str, Cell] = {}
     for suffix, (name, start, size) in sample.items():
         is_text = suffix in (*_LABELS, "split", columns.label, columns.split, columns.group) or bool(
-            group_column([plain_name(suffix)])
+            group_columns([suffix])
         )
         if (is_text or suffix == "json") and size <= _LONGEST_FIELD:
             content = read_span(plain, start, size)

@@ -93,7 +93,9 @@ def checkpoint_of(config: Config, data: tuple[DataBuilder, Source] | None = None
     count = head_size(first, state, origin)
     known = own_preprocessing(first)
     known = Preprocessing(**found["preprocessing"]) if "preprocessing" in found else known
-    model, preprocessing = build.to_fit(state, count, _preprocessing(known, wanted, data, path))
+    model, preprocessing = build.to_fit(
+        state, count, _preprocessing(known, wanted, data, path, "preprocessing" in found)
+    )
     load_weights(model, state, origin, may_renew_head=False)
     names = listed_classes(given.classes) if given.classes else found.get("classes")
     if names and len(names) != count:
@@ -117,6 +119,7 @@ def _preprocessing(
     wanted: DatasetSettings,
     data: tuple[DataBuilder, Source] | None,
     path: str | None,
+    is_settled: bool,
 ) -> Preprocessing:
     is_stated = wanted.shape and wanted.mean and wanted.std
     lack = (
@@ -127,7 +130,7 @@ def _preprocessing(
         builder, source = data
         if not (known or is_stated):
             log.warning("%s For now they come from the data.", lack)
-        return builder.preprocessing(builder.cut(source), known)
+        return builder.preprocessing(builder.cut(source), known, is_settled)
     if not (known or is_stated):
         raise UserError(lack)
     channels = wanted.channels or max(len(wanted.mean or ()), len(wanted.std or ()))

@@ -91,10 +91,12 @@ def starting_weights(job: Job) -> Checkpoint:
 
 def refuse_unknown_order(source: Source, outputs: int, origin: object) -> None:
     """For a head that does not name its classes. `10` comes before `2` in torchvision's folders."""
-    numbers = list(map(str, range(outputs)))
+    classes = source.classes
     if not source.account.guessed_order:
         return
-    if sorted(numbers) != numbers or sorted(source.classes, key=int) != source.classes:
+    is_padded = len(set(map(len, classes))) == 1 and len(classes[0]) > 1
+    lacks_some = outputs > max(10, len(classes)) and not is_padded
+    if lacks_some or sorted(classes, key=int) != classes:
         raise UserError(
             f"{origin} does not name its outputs, and the classes are numbers. If they were in the order "
             "0, 1, 2, ..., add dataset.classes=numeric. If in the order 0, 1, 10, 11, 2, ..., as "

@@ -59,7 +59,7 @@ def evaluate(typed: list[str], process: Process) -> int:
         EvaluateSettings,
         backend=shipped("backend/auto"),
         loader=shipped("config")["loader"],
-        dataset=_stored_dataset(trained),
+        dataset=_stored_dataset(trained) | {"score_seen": False},  # The run's was about its starting weights.
         **trained.task_sections(with_metrics=True),
         batch_size=trainer.evaluation_batch_size(trainer.batch_size),
         output=fresh_folder("evaluate"),
