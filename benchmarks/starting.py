@@ -27,7 +27,6 @@ prepared = builder.prepare(source, builder.preprocessing(source, None))
 prepared.fingerprint, getattr(prepared, "content_fingerprint", None)
 print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 """
-_ROUNDS = 3
 
 
 def write_files(root: Path, count: int) -> None:
@@ -56,13 +55,15 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("count", type=int)
     parser.add_argument("other", type=Path, nargs="?")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--modes", nargs="+", default=["uncached", "cached"])
     given = parser.parse_args()
     if not (root := given.folder.absolute() / str(given.count)).exists():
         write_files(root, given.count)
     checkouts = [Path(__file__).absolute().parents[1], *([given.other.absolute()] if given.other else [])]
-    for mode in ("uncached", "cached"):
+    for mode in given.modes:
         found: dict[tuple[Path, str], list[tuple[float, float]]] = {}
-        for checkout in checkouts * _ROUNDS:
+        for checkout in checkouts * given.rounds:
             shutil.rmtree(cache := root.with_name("cache"), ignore_errors=True)
             for which in ("first", "second"):
                 found.setdefault((checkout, which), []).append(start(checkout, root, cache, mode))

@@ -185,3 +185,8 @@ def test_a_written_list_of_one_label_is_that_label(tmp_path):
 
 def test_a_folder_may_be_called_none(tmp_path):
     assert class_folders(tmp_path / "set", [Scan(0, "None"), Scan(1, "Mild")])().classes == ["Mild", "None"]
+
+
+def test_a_second_separator_makes_no_class(tmp_path):
+    with pytest.raises(UserError, match="'cat;dog' joins labels otherwise"):
+        labels_of(tmp_path, ["cat|dog", "cat;dog"], multilabel=True)

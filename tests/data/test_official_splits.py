@@ -57,7 +57,7 @@ FILES = {
     "named by folders": {f"lists/{split}/files.lst": "\n".join(names) for split, names in BY_SPLIT.items()},
     "a partial download": {
         "val.txt": "\n".join(NAMES[6:8]),
-        "test.txt": "\n".join([*(f"gone{n}.bmp" for n in range(50)), *NAMES[8:]]),
+        "test.txt": "\n".join([*(f"gone{n}" for n in range(50)), *NAMES[8:]]),
     },
     "a column of any such name": {"info.csv": lines("path,official_split", numbered(0, 1, 2))},
     "trainval": {

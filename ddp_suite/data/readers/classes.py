@@ -184,7 +184,13 @@ class SeveralLabels(_Reading):
             names[text] = tuple(filter(None, map(str.strip, text.split(separator) if separator else [text])))
         for cell in filter(self._in_cells.__contains__, self._first):
             self._check_parts(cell, self._doubtful(names[cell]))
-        label_checks.check_spelling(self._doubtful({n for own in names.values() for n in own}), self._where)
+        labels = self._doubtful({name for own in names.values() for name in own})
+        label_checks.check_spelling(labels, self._where)
+        if not self._table.label_separator and (joined := label_checks.joined_labels(labels, "[;,]")):
+            raise UserError(
+                f"Cannot use {self._where}: {joined[0]!r} joins labels otherwise than the other cells do. "
+                "Use one separator, or name it with dataset.label_separator."
+            )
         return names
 
     def _check_parts(self, cell: Cell, names: set[str]) -> None:

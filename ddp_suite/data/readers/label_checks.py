@@ -72,6 +72,11 @@ def _parts(labels: Collection[str], separators: str) -> dict[str, list[str]]:
     return {label: own for label, own in parts.items() if len(own) > 1 and all(own)}
 
 
+def joined_labels(labels: set[str], separators: str) -> list[str]:
+    """Those whose parts are all labels too."""
+    return [label for label, own in _parts(labels, separators).items() if {*own} <= labels]
+
+
 def _with_shared_parts(labels: set[str]) -> str | None:
     """`cat;indoor` beside `cat` and `dog;indoor`, but not ImageNet's `tench, Tinca tinca`."""
     several = _parts(labels, "[;,]")
@@ -79,7 +84,7 @@ def _with_shared_parts(labels: set[str]) -> str | None:
     shared = [
         label for label, own in several.items() if labels & {*own} or all(uses[part] > 1 for part in own)
     ]
-    shared += [label for label, own in _parts(labels, "[+/&]").items() if {*own} <= labels]
+    shared += joined_labels(labels, "[+/&]")
     return min(shared, default=None)
 
 

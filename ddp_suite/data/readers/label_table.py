@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ddp_suite.data.readers.columns import Columns, UnclearSplit
 from ddp_suite.data.readers.file_finder import FileFinder
 from ddp_suite.data.readers.listing import name_of
-from ddp_suite.data.readers.naming import class_name, names_splits, split_in
+from ddp_suite.data.readers.naming import class_name, split_in
 from ddp_suite.data.readers.samples import Origin, Sample
 from ddp_suite.data.readers.table_cells import column_of_images, read_cells, read_json_lines
 from ddp_suite.data.readers.text import Cell, as_text_columns, items_of, tidy_labels, to_text
@@ -50,9 +50,7 @@ def read_label_table(
         else:
             if not (is_named or columns.file):
                 columns = replace(columns, file=column_of_images(text, finder.candidates))
-            header, lines = read_cells(
-                text, columns, finder.candidates, names_splits(name_of(path)) and not is_named
-            )
+            header, lines = read_cells(text, columns, finder.candidates, "" if is_named else name_of(path))
         file_column = _file_column(header, columns)
         found = _find_files(lines, header.index(file_column), finder, split_in(name_of(path)), is_named)
         numbers, images, rows = zip(*found, strict=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from ddp_suite.data.readers.columns import Columns, plain
 from ddp_suite.data.readers.listing import IMAGE_SUFFIXES
-from ddp_suite.data.readers.naming import split_named
+from ddp_suite.data.readers.naming import names_splits, split_in, split_named
 from ddp_suite.data.readers.text import Cell, as_cell
 from ddp_suite.errors import some
 
@@ -21,9 +21,12 @@ Lines = Iterator[tuple[int, list[str]]]
 
 
 def read_cells(
-    text: str, columns: Columns, is_image: Callable[[str], object], is_of_splits: bool = False
+    text: str, columns: Columns, is_image: Callable[[str], object], lone_name: str = ""
 ) -> tuple[list[str], Lines]:
-    """The right separator is the one that reveals a header, or else a file's name in the first cell."""
+    """The right separator is the one that reveals a header, or else a file's name in the first cell.
+
+    `lone_name` is the name of a file that nobody asked for, which tells what it is if it has no header.
+    """
     starts = {s: list(itertools.islice(_lines(text, s, _HEADER_LINES), 20)) for s in _SEPARATORS}
 
     def below(separator: str, position: int) -> tuple[list[str], Lines]:
@@ -48,10 +51,13 @@ def read_cells(
     may_lack_a_header = not (columns.file or columns.label)
     for separator, start in starts.items():
         cell = start[0][1][0] if may_lack_a_header and start else ""
-        is_lost = cell.lower().endswith(IMAGE_SUFFIXES) and not set(cell) & set(_SEPARATORS)
+        is_a_list = bool(cell and split_in(lone_name)) and len(start[0][1]) == 1
+        is_lost = (is_a_list or cell.lower().endswith(IMAGE_SUFFIXES)) and not set(cell) & set(_SEPARATORS)
         width = len(start[0][1]) if cell and (is_lost or is_image(cell)) else 0
         if width in (1, 2) and all(len(cells) == width for _, cells in _lines(text, separator)):
-            is_split = is_of_splits or all(split_named(cells[-1]) for _, cells in _lines(text, separator))
+            is_split = names_splits(lone_name) or all(
+                split_named(cells[-1]) for _, cells in _lines(text, separator)
+            )
             return ["file", "split" if is_split else "label"][:width], _lines(text, separator)
     for separator, position, column in headers:
         if is_followed_by_a_file(separator, position, column):
