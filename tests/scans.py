@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from ddp_suite import data
-from ddp_suite.data.builder import DataBuilder, DatasetSettings, LoaderSettings
+from ddp_suite.data.builder import DataBuilder
+from ddp_suite.data.settings import DatasetSettings, LoaderSettings
 
 COLOUR = data.Preprocessing(4, (0,) * 3, (1,) * 3)
 

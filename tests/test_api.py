@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 
 import ddp_suite
 from ddp_suite import backends, callbacks, data, training
-from ddp_suite.data.builder import DatasetSettings, LoaderSettings
+from ddp_suite.data.settings import DatasetSettings, LoaderSettings
 from ddp_suite.tracking.destination import Destination
 from ddp_suite.training.settings import TrainerSettings
 

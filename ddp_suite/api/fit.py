@@ -22,8 +22,9 @@ from ddp_suite.backends.runtime import Runtime
 from ddp_suite.callbacks import Callback, Checkpoints, Console, MLflow, Plots
 from ddp_suite.checking import check_fields, checked_value, settings
 from ddp_suite.data import Augment, Preprocessing, SampleTable, Source
-from ddp_suite.data.builder import DataBuilder, DatasetSettings, LoaderSettings
+from ddp_suite.data.builder import DataBuilder
 from ddp_suite.data.images import StoredImages
+from ddp_suite.data.settings import DatasetSettings, LoaderSettings
 from ddp_suite.errors import UserError
 from ddp_suite.jobs.process import Process
 from ddp_suite.jobs.ranks.agreement import agree_on

@@ -68,9 +68,8 @@ def _without_test_in_val(source: Source) -> Source:
     return source.noting(f"val shares {shared} with test") if is_copy.any() else source
 
 
-def _ambiguous(source: Source) -> Identities:
+def _ambiguous(*splits: Images) -> Identities:
     """Of the images that have copies with other labels."""
-    splits = source.splits().values()
     identities = np.concatenate([images.identities for images in splits])
     labels = np.concatenate([images.labels for images in splits])
     order = np.argsort(identities, kind="stable")
@@ -80,7 +79,10 @@ def _ambiguous(source: Source) -> Identities:
 
 
 def _refuse_ambiguous(source: Source) -> Source:
-    if not len(ambiguous := _ambiguous(source)):
+    """Train loses its copy of a held-out image anyway, and a published array or shard cannot be mended."""
+    splits = source.splits().values()
+    are_files = isinstance(source.train, FileImages)
+    if not len(ambiguous := _ambiguous(*splits) if are_files else np.concatenate([*map(_ambiguous, splits)])):
         return source
     places: dict[str, str] = {}
     for split, images in source.splits().items():
@@ -95,7 +97,7 @@ def _refuse_ambiguous(source: Source) -> Source:
 
 
 def _without_ambiguous(source: Source) -> Source:
-    is_ambiguous = np.isin(source.train.identities, _ambiguous(source))
+    is_ambiguous = np.isin(source.train.identities, _ambiguous(*source.splits().values()))
     return _trimmed(source, is_ambiguous, "with copies under other labels", _KEEP)
 
 

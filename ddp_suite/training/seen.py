@@ -7,8 +7,9 @@ import numpy as np
 
 from ddp_suite.checking import settings
 from ddp_suite.data import Source, leaks
-from ddp_suite.data.builder import DataBuilder, DatasetSettings
+from ddp_suite.data.builder import DataBuilder
 from ddp_suite.data.identity import NO_IDENTITIES, Identities
+from ddp_suite.data.settings import DatasetSettings
 from ddp_suite.data.torch_images import TorchImages
 from ddp_suite.errors import UserError
 from ddp_suite.runs.job import Job

@@ -11,8 +11,9 @@ from harness import QUIET
 from PIL import Image, ImageOps
 
 from ddp_suite import data
-from ddp_suite.data.builder import DataBuilder, DatasetSettings, LoaderSettings
+from ddp_suite.data.builder import DataBuilder
 from ddp_suite.data.decoding import BrokenImage, decode
+from ddp_suite.data.settings import DatasetSettings, LoaderSettings
 from ddp_suite.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("own_cache")

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from scans import LAYOUTS, Scan, builder, class_folders, encoded, pixels, save, sides, table
+from scans import LAYOUTS, Scan, arrays, builder, class_folders, encoded, pixels, save, sides, table
 from torch.utils.data import Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 
@@ -136,6 +136,15 @@ def test_one_image_under_two_labels_is_refused_or_left_out(tmp_path, layout):
         builder(read).training_source()
     source = builder(read, duplicates="drop_ambiguous", val_fraction=0).training_source()
     assert sorted(sides(source)["train"]) == list(range(1, 10))
+
+
+def test_an_array_loses_its_copy_of_a_test_image_of_another_label_and_a_folder_is_refused(tmp_path):
+    scans = [*plain(10), Scan(0, "b", split="test")]  # As in BreastMNIST.
+    assert sides(builder(arrays(tmp_path / "a", scans), val_fraction=0).training_source())["train"] == [
+        *range(1, 10)
+    ]
+    with pytest.raises(UserError, match="copies under other labels"):
+        builder(class_folders(tmp_path / "b", scans)).training_source()
 
 
 def test_empty_files_are_broken_and_no_copies(tmp_path):

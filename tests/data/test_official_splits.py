@@ -46,6 +46,7 @@ FILES = {
     "words": {"splits.csv": lines("path,usage", SPLITS)},
     "from 0": {"list_eval_partition.csv": lines("image_id,partition", numbered(0, 1, 2))},
     "from 1": {"meta/sets.tsv": lines("file\tset", numbered(1, 2, 3), "\t")},
+    "as floats": {"parts.csv": lines("file,split", numbered(0.0, 1.0, 2.0))},
     "no header": {"list_eval_partition.txt": lines("", numbered(0, 1, 2), " ")},
     "other columns": {
         "metadata.csv": lines(

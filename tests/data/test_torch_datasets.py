@@ -13,8 +13,9 @@ from torchvision.datasets import ImageFolder
 
 from ddp_suite import UserError
 from ddp_suite.data import ArrayImages, Augment, FileImages, Source
-from ddp_suite.data.builder import DataBuilder, DatasetSettings, LoaderSettings
+from ddp_suite.data.builder import DataBuilder
 from ddp_suite.data.order import MicroBatch
+from ddp_suite.data.settings import DatasetSettings, LoaderSettings
 
 PIXELS = np.random.RandomState(0).randint(0, 256, (12, 6, 10, 3), dtype=np.uint8)
 LABELS = [number % 3 for number in range(12)]

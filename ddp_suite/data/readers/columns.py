@@ -130,9 +130,10 @@ class Columns:
         numbered = named or next(
             (name for name in others if self.split is None and _is_about_splits(name)), ""
         )
-        is_numbered = numbered and rows and all(map(is_number, others[numbered]))
+        numbers = [cell.removesuffix(".0") for cell in others[numbered]] if numbered else []
+        is_numbered = numbers and all(map(is_number, numbers))
         if is_numbered and (self.split_order or not self._is_flag(numbered, others)):
-            return [numbered], self._from_numbers(numbered, others[numbered])
+            return [numbered], self._from_numbers(numbered, numbers)
         candidates = [] if self.split is False else [named] if named else list(others)
         flags = [name for name in candidates if self._is_flag(name, others)]
         by_words = [n for n in candidates if n not in flags and (named or _holds_splits(others[n]))]

@@ -10,9 +10,10 @@ from torch import nn
 from ddp_suite.backends import Backend
 from ddp_suite.checking import settings
 from ddp_suite.data import Preprocessing, Source
-from ddp_suite.data.builder import DataBuilder, DatasetSettings
+from ddp_suite.data.builder import DataBuilder
 from ddp_suite.data.readers.classes import listed_classes
 from ddp_suite.data.readers.naming import is_number
+from ddp_suite.data.settings import DatasetSettings
 from ddp_suite.errors import UserError, some
 from ddp_suite.jobs.building.from_config import instantiate_metrics, loss_target, task_target
 from ddp_suite.jobs.building.model import ModelBuilder, refuse_unknown_order

@@ -10,8 +10,9 @@ import ddp_suite.callbacks  # noqa: F401  # Before any fork, or each would impor
 from ddp_suite.backends import Backend
 from ddp_suite.checking import annotated_with, checked_value, settings
 from ddp_suite.data import Source
-from ddp_suite.data.builder import DataBuilder, DatasetSettings, LoaderSettings
+from ddp_suite.data.builder import DataBuilder
 from ddp_suite.data.cache import Cache
+from ddp_suite.data.settings import DatasetSettings, LoaderSettings
 from ddp_suite.errors import UserError
 from ddp_suite.jobs.building.model import ModelBuilder, initial_model, starting_weights
 from ddp_suite.jobs.building.targets import Target, find_target

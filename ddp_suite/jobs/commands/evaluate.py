@@ -12,8 +12,8 @@ from ddp_suite import data
 from ddp_suite.backends.runtime import Runtime
 from ddp_suite.checking import settings
 from ddp_suite.data import Source
-from ddp_suite.data.builder import DatasetSettings
 from ddp_suite.data.readers.shards import is_pattern
+from ddp_suite.data.settings import DatasetSettings
 from ddp_suite.jobs.building.from_checkpoint import (
     TrainedSettings,
     checkpoint_of,
