@@ -86,15 +86,24 @@ def eight_bit(values: NDArray[Any], levels: Levels | None, name: str) -> Pixels:
     return pixels
 
 
-def _guessed_range(values: NDArray[Any], name: str) -> ValueRange:
-    """Image by image, as models without a stored range were trained."""
+def guess_range(values: NDArray[Any], name: str) -> tuple[ValueRange, str]:
+    """Image by image, as models without a stored range were trained. Also why it fits badly, if it does."""
     numbers = np.nan_to_num(values)
     low = float(numbers.min())
     high = float(numbers.max())
     white = 65535 if values.dtype.kind != "f" or high > 255 else 255 if high > 1 else 1
-    if low < 0 or high > white or 0 < high - low < white / 4:
-        warn_of_guess(f"{name} has values from {low:g} to {high:g}, which are read as 0 to {white}")
-    return 0, white
+    fits_badly = low < 0 or high > white or 0 < high - low < white / 4
+    return (
+        0,
+        white,
+    ), f"{name} has values from {low:g} to {high:g}, which are read as 0 to {white}" * fits_badly
+
+
+def _guessed_range(values: NDArray[Any], name: str) -> ValueRange:
+    found, doubt = guess_range(values, name)
+    if doubt:
+        warn_of_guess(doubt)
+    return found
 
 
 def warn_of_guess(finding: str) -> None:

@@ -39,6 +39,8 @@ class Account:
     """Where the groups came from, if nobody named them."""
     guessed_order: bool = False
     """Whether the classes are numbers that are in the order of text because nobody chose."""
+    has_class_columns: bool = False
+    """Whether several labels come from a column for each class, so that other classes are not known."""
     folded_fingerprint: str | None = None
     """Of the data before a fold was held out, which all its folds share."""
     folded_content_fingerprint: str | None = None

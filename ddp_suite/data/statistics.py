@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ddp_suite.data.bands import Bands, Levels, Pixels
+from ddp_suite.data.bands import Bands, Levels, Pixels, guess_range
 from ddp_suite.data.decoding import BrokenImage, alpha_of, channels_of, decode, open_image
 from ddp_suite.data.images import ArrayImages, Images, StoredImages
 from ddp_suite.data.preprocessing import Preprocessing
@@ -14,6 +14,7 @@ from ddp_suite.data.torch_images import TorchImages
 from ddp_suite.errors import UserError
 
 _SAMPLES = 128
+_FEW_SAMPLES = 16
 _LARGEST_SIZE = 224
 _LONGEST_TO_CROP = 1.51  # 3:2, and its rounding to whole pixels.
 
@@ -92,6 +93,19 @@ def _look_at(images: StoredImages, sample: int) -> _ImageSummary:
         opacity = alpha_of(image)
         is_opaque_anywhere = None if opacity is None else bool(opacity.max() >= 1)
         return _ImageSummary(sample, image.size[::-1], channels_of(image), is_deep, is_opaque_anywhere)
+
+
+def refuse_poor_guess(images: Images, preprocessing: Preprocessing, key: str) -> None:
+    """For a model that has no range of deep values. A few dark images among the rest do not count."""
+    if preprocessing.decoding.levels or not isinstance(images, StoredImages):
+        return
+    doubts = []
+    for sample in spread_samples(len(images), _FEW_SAMPLES).tolist():
+        with suppress(BrokenImage), open_image(images.stored(sample), keeps_values=True) as image:
+            values = image.values if isinstance(image, Bands) and image.is_deep else None
+            doubts.append("" if values is None else guess_range(values, images.path(sample))[1])
+    if 2 * sum(map(bool, doubts)) > len(doubts):
+        raise UserError(f"{max(doubts)}, since the model has no range of its own. Add {key}=[BLACK,WHITE].")
 
 
 def measure_pictures(pictures: list[Pixels]) -> Preprocessing:

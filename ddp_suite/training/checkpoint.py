@@ -98,6 +98,11 @@ def loadable(state: Any, where: str) -> Any:
     )
 
 
+def may_have_guessed_ranges(checkpoint: Checkpoint) -> bool:
+    """Whether its run may have trained on deep images without a range, as the first runs did."""
+    return bool(checkpoint.get("data_fingerprint")) and "content_fingerprint" not in checkpoint
+
+
 def find_checkpoint(path: Path) -> Path:
     """A run folder stands for its best weights, or its last if it has not picked any."""
     if not path.is_dir():

@@ -10,9 +10,10 @@ from ddp_suite.data.identity import NO_IDENTITIES
 from ddp_suite.data.images import Images
 from ddp_suite.data.labels import class_counts
 from ddp_suite.data.prepared import PreparedData
+from ddp_suite.data.statistics import refuse_poor_guess
 from ddp_suite.errors import UserError, some
 from ddp_suite.runs.logs import log
-from ddp_suite.training.checkpoint import Checkpoint
+from ddp_suite.training.checkpoint import Checkpoint, may_have_guessed_ranges
 from ddp_suite.training.seen import seen_by
 
 
@@ -26,6 +27,15 @@ def split_to_score(
     if stored.from_dataset == "float" and preprocessing.from_dataset != "float":
         raise UserError(
             "The model was trained on a Dataset's own floats. Give it one with that transform: dataset=torch."
+        )
+    if not may_have_guessed_ranges(checkpoint):
+        refuse_poor_guess(source.splits()[split], preprocessing, "dataset.value_range")
+    if source.account.has_class_columns and (
+        lacking := sorted(set(checkpoint["classes"]) - set(source.classes))
+    ):
+        raise UserError(
+            f"The data has no column for {some(lacking)}, so it does not say which images show that. "
+            "If none does, list all the model's classes in dataset.classes."
         )
     data = builder.prepare(source, preprocessing, only=split)
     for note in data.notes():
@@ -106,7 +116,5 @@ def _renumber(images: Images, classes: list[str], trained_classes: list[str]) ->
     if unknown := [name for name in present if name not in numbers]:
         raise UserError(f"The model was not trained on {some(unknown)}. It knows {some(numbers)}.")
     if images.labels.ndim > 1 and (unlabelled := sorted(set(trained_classes) - set(classes))):
-        log.warning(
-            "The data does not label %s. The scores count it as absent from every image.", some(unlabelled)
-        )
+        log.info("No image is labelled %s.", some(unlabelled))
     images.renumber(np.array([numbers.get(name, -1) for name in classes]), len(trained_classes))

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import time
 
 import h5py
 import numpy as np
@@ -76,6 +77,7 @@ def test_new_pixels_of_the_same_size_and_time_are_noticed(tmp_path, layout, read
     for file in files:
         os.utime(file, (0, 0))
     before = prepared(read)
+    time.sleep(0.02)  # A tick of the file system's clock, which `reads` does not wait for.
     for file in files:
         shutil.copyfile(tmp_path / "other" / file.relative_to(tmp_path / "in"), file)
         os.utime(file, (0, 0))

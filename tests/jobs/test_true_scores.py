@@ -7,7 +7,9 @@ import shutil
 from pathlib import Path
 
 import kit
+import numpy as np
 import pytest
+import tifffile
 import torch
 from harness import QUIET, Run, runs_in
 
@@ -117,3 +119,22 @@ def test_an_outside_head_has_one_order_in_train_and_evaluate(shell, order):
     assert json.loads((shell.folder / "scored/evaluation.json").read_text())["accuracy"] == 1
     shell.train(*training, f"dataset.classes={order}")
     assert Run(shell.folder / "run").result["val"]["accuracy"] == 1
+
+
+def test_what_a_model_cannot_be_scored_on_rightly_is_refused(shell, photos):
+    rows = [f"{file.name},{n % 2},{n // 2 % 2},{n // 4 % 2}" for n, file in enumerate(photos)]
+    shell.write({"photos/labels.csv": "\n".join(["file,a,b,c", *rows])})
+    shell.train(*PHOTOS, "task=multilabel")
+    fewer = ["evaluate", "checkpoint=run", "dataset.columns.label=[a,b]"]
+    assert "no column for c" in shell.refuse(*fewer)
+    shell.run(*fewer, "dataset.classes=[a,b,c]")
+
+    tifffile.imwrite(shell.folder / "deep.tif", np.arange(4096, dtype=np.uint16).reshape(64, 64))
+    predict = ["predict", "checkpoint=run", "input=deep.tif", "output=a.csv"]
+    assert "values from 0 to 4095" in shell.refuse(*predict)
+    shell.run(*predict, "value_range=[0,4095]")
+
+    torch.save(kit.MeanColour(1000).state_dict(), shell.folder / "imagenet.pt")
+    outside = ["model=mnist_cnn", "model._target_=kit.MeanColour", "weights=imagenet.pt", "dataset=folder"]
+    kit.write_photos(shell.folder / "others")
+    assert "how its images were prepared" in shell.refuse("evaluate", *outside, "dataset.root=others")

@@ -76,6 +76,7 @@ def read_label_table(
             path,
             has_cells=bool(label_columns),
             label_column=label_columns[0] if len(label_columns) == 1 else "",
+            has_class_columns=len(label_columns) > 1,
             guessed_group_column=columns.guessed_group(unread),
         )
         samples = [

@@ -32,6 +32,7 @@ class Origin(NamedTuple):
     has_number_labels: bool = False
     """Stored as numbers, where a table or a folder has only text."""
     label_column: str = ""
+    has_class_columns: bool = False
     guessed_group_column: str = ""
 
 

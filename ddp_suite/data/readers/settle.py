@@ -62,6 +62,7 @@ def settle(table: SampleTable, multilabel: bool = False) -> Source:
         not_for_training,
         notes,
         guessed_groups=guessed_groups,
+        has_class_columns=multilabel and table.samples[0].origin.has_class_columns,
         guessed_order=is_as_text and not table.stored_classes,
     )
     return Source(

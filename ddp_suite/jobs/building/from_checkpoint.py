@@ -14,9 +14,10 @@ from ddp_suite.data.builder import DataBuilder
 from ddp_suite.data.readers.classes import listed_classes
 from ddp_suite.data.readers.naming import is_number
 from ddp_suite.data.settings import DatasetSettings
+from ddp_suite.data.torch_images import TorchImages
 from ddp_suite.errors import UserError, some
 from ddp_suite.jobs.building.from_config import instantiate_metrics, loss_target, task_target
-from ddp_suite.jobs.building.model import ModelBuilder, refuse_unknown_order
+from ddp_suite.jobs.building.model import IMAGENET_CLASSES, ModelBuilder, refuse_unknown_order
 from ddp_suite.models.imagenet_classes import class_namings
 from ddp_suite.models.trial import try_model
 from ddp_suite.models.weights import head_size, load_weights, own_preprocessing
@@ -95,7 +96,7 @@ def checkpoint_of(config: Config, data: tuple[DataBuilder, Source] | None = None
     known = own_preprocessing(first)
     known = Preprocessing(**found["preprocessing"]) if "preprocessing" in found else known
     model, preprocessing = build.to_fit(
-        state, count, _preprocessing(known, wanted, data, path, "preprocessing" in found)
+        state, count, _preprocessing(known, wanted, data, path, count, "preprocessing" in found)
     )
     load_weights(model, state, origin, may_renew_head=False)
     names = listed_classes(given.classes) if given.classes else found.get("classes")
@@ -120,6 +121,7 @@ def _preprocessing(
     wanted: DatasetSettings,
     data: tuple[DataBuilder, Source] | None,
     path: str | None,
+    outputs: int,
     is_settled: bool,
 ) -> Preprocessing:
     is_stated = wanted.shape and wanted.mean and wanted.std
@@ -130,6 +132,10 @@ def _preprocessing(
     if data:
         builder, source = data
         if not (known or is_stated):
+            if outputs == IMAGENET_CLASSES and not (
+                source.preprocessing or isinstance(source.train, TorchImages)
+            ):
+                raise UserError(lack)  # It was not trained on this data, so measuring that cannot tell.
             log.warning("%s For now they come from the data.", lack)
         return builder.preprocessing(builder.cut(source), known, is_settled)
     if not (known or is_stated):

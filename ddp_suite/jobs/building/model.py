@@ -19,7 +19,7 @@ from ddp_suite.training.checkpoint import Checkpoint, Weights, find_checkpoint, 
 
 _OFFERED = ("num_classes", "in_channels", "image_size", "image_shape", "has_weights")
 _PASS_NUM_CLASSES_ON = ("torchvision.", "timm.")
-_IMAGENET_CLASSES = 1000
+IMAGENET_CLASSES = 1000
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class ModelBuilder:
         function = self.target.function
         arguments = dict(self.target.arguments)
         if class_count is None and not self._knows_its_head:
-            class_count = arguments.get("num_classes", _IMAGENET_CLASSES)
+            class_count = arguments.get("num_classes", IMAGENET_CLASSES)
         if arguments.get("num_classes", class_count) != class_count:
             raise UserError(f"model.num_classes must be {class_count}, or left out: it comes from the data.")
         if has_weights and self.is_pretrained and not self.can_skip_download:

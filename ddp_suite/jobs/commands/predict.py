@@ -8,6 +8,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from ddp_suite.backends.catalogue import require_working
 from ddp_suite.data import Preprocessing
 from ddp_suite.data.bands import ValueRange
+from ddp_suite.data.statistics import refuse_poor_guess
 from ddp_suite.errors import UserError
 from ddp_suite.jobs.building.from_checkpoint import (
     TrainedSettings,
@@ -22,6 +23,7 @@ from ddp_suite.launch.placement import Placement
 from ddp_suite.runs.files import write_csv
 from ddp_suite.runs.logs import log
 from ddp_suite.runs.outputs import Outputs
+from ddp_suite.training.checkpoint import may_have_guessed_ranges
 from ddp_suite.training.inference import files_to_label, label_files
 
 
@@ -53,6 +55,8 @@ def predict(typed: list[str]) -> int:
     if wanted.value_range:
         preprocessing = preprocessing.with_levels(wanted.value_range)
     files = files_to_label(Path(wanted.input), wanted.skip_broken, preprocessing)
+    if not may_have_guessed_ranges(checkpoint):
+        refuse_poor_guess(files, preprocessing, "value_range")
     backend = instantiate_backend(config["backend"])
     require_working(backend)
     model = trained_model(config, checkpoint, backend)
