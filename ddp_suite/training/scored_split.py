@@ -30,9 +30,8 @@ def split_to_score(
         )
     if not may_have_guessed_ranges(checkpoint):
         refuse_poor_guess(source.splits()[split], preprocessing, "dataset.value_range")
-    if source.account.has_class_columns and (
-        lacking := sorted(set(checkpoint["classes"]) - set(source.classes))
-    ):
+    lacking = sorted(set(checkpoint["classes"]) - set(source.classes))
+    if lacking and source.account.has_class_columns:
         raise UserError(
             f"The data has no column for {some(lacking)}, so it does not say which images show that. "
             "If none does, list all the model's classes in dataset.classes."
@@ -77,9 +76,9 @@ def _unseen_split(
             f"The weights were trained on all the images that would be scored as {split}. "
             "To score them all the same, add dataset.score_seen=true."
         )
-    return split, splits.with_at_most(
-        source, wanted.max_images, wanted.split_seed
-    ) if wanted.max_images else source
+    if wanted.max_images:
+        source = splits.with_at_most(source, wanted.max_images, wanted.split_seed)
+    return split, source
 
 
 def _cut_of_run(builder: DataBuilder, whole: Source, checkpoint: Checkpoint) -> Source | None:
@@ -96,11 +95,8 @@ def _cut_of_run(builder: DataBuilder, whole: Source, checkpoint: Checkpoint) -> 
         return None
     if whole.account.is_standard or "content_fingerprint" not in checkpoint:  # This spares reading ImageNet.
         return source
-    return (
-        source
-        if builder.identify(source).content_fingerprint() == checkpoint["content_fingerprint"]
-        else None
-    )
+    is_same = builder.identify(source).content_fingerprint() == checkpoint["content_fingerprint"]
+    return source if is_same else None
 
 
 def _existing(split: str | None, source: Source) -> str:
