@@ -93,10 +93,8 @@ def guess_range(values: NDArray[Any], name: str) -> tuple[ValueRange, str]:
     high = float(numbers.max())
     white = 65535 if values.dtype.kind != "f" or high > 255 else 255 if high > 1 else 1
     fits_badly = low < 0 or high > white or 0 < high - low < white / 4
-    return (
-        0,
-        white,
-    ), f"{name} has values from {low:g} to {high:g}, which are read as 0 to {white}" * fits_badly
+    doubt = f"{name} has values from {low:g} to {high:g}, which are read as 0 to {white}"
+    return (0, white), doubt if fits_badly else ""
 
 
 def _guessed_range(values: NDArray[Any], name: str) -> ValueRange:

@@ -13,7 +13,7 @@ from ddp_suite.data.bands import Levels, as_levels
 from ddp_suite.data.cache import Cache, default_cache_dir
 from ddp_suite.data.identity import NO_IDENTITIES, Identities
 from ddp_suite.data.images import Images, StoredImages
-from ddp_suite.data.labels import Labels, class_counts, fits
+from ddp_suite.data.labels import Labels, fits, lost_classes
 from ddp_suite.data.levels import measure_levels, wider
 from ddp_suite.data.packed import PackedImages
 from ddp_suite.data.prepared import PreparedData
@@ -106,12 +106,9 @@ class DataBuilder:
                 continue
             source = source.without(name, ~np.isin(np.arange(len(images)), kept))
             skipped += len(images) - len(kept)
-            before, after = (
-                class_counts(own, len(source.classes)) for own in (images.labels, images.labels[kept])
-            )
-            if len(emptied := np.flatnonzero((before > 0) & (after == 0))):
+            if emptied := lost_classes(images.labels, images.labels[kept], source.classes):
                 raise UserError(
-                    f"Every image of {some(source.classes[label] for label in emptied)} in {name} is "
+                    f"Every image of {some(emptied)} in {name} is "
                     "broken, so skipping them would lose a class. Fix them, or remove the class."
                 )
         return replace(source, skipped_files=skipped)
@@ -137,7 +134,7 @@ class DataBuilder:
         """With no image on two sides, and none of `seen` in val or test."""
         wanted = wanted or self.settings
         seen_at_start = leaks.packed(self.identify(whole), seen) if len(seen) else ""
-        source = self.with_groups(whole, wanted).with_account(seen_at_start=seen_at_start)
+        source = wanted.with_groups_of(whole).with_account(seen_at_start=seen_at_start)
         drops_copies = not wanted.keeps_copies_of(whole)
         drops_ambiguous = wanted.duplicates == "drop_ambiguous"
         # A quick trial on a subset reads no other file, so its copies are looked for last.
@@ -159,9 +156,9 @@ class DataBuilder:
         source = splits.with_at_most(source, wanted.max_images, wanted.split_seed)
         return leaks.without_copies(self.identify(source), drops_ambiguous) if drops_copies else source
 
-    def with_groups(self, whole: Source, wanted: DatasetSettings) -> Source:
-        is_ignored = wanted.groups is False and whole.account.guessed_groups
-        return replace(whole, groups=None) if is_ignored else whole
+    def seen_at_start(self, whole: Source, stored: str | None) -> Identities:
+        """From what a run has stored of its `cut`."""
+        return leaks.unpacked(self.identify(whole), stored) if stored else NO_IDENTITIES
 
     def training_source(
         self, typed: Collection[str] = (), seen_in: Callable[[Source], Identities] = lambda _: NO_IDENTITIES
@@ -227,8 +224,8 @@ class DataBuilder:
         levels: Levels | None = wanted.value_range
         if not levels:
             levels = wider(base.decoding.levels if base else None, self._levels(source.train, sample))
-        sized = (base or sample.preprocessing(levels)).with_levels(levels)
-        found = wanted.applied_to(replace(sized, from_dataset=from_dataset))
+        base = replace(base or sample.preprocessing(levels), from_dataset=from_dataset).with_levels(levels)
+        found = wanted.applied_to(base)
         if sample.bands not in (None, found.channels) and not wanted.channels:
             raise UserError(
                 f"The images have {sample.bands} bands, but the weights take {found.channels}. Use a model "
@@ -240,7 +237,7 @@ class DataBuilder:
         # A size that came from the data follows the longer side, so that squashing costs no detail.
         side = None if of_weights or source.preprocessing else sample.longer_side()
         squashing = replace(wanted, fit="squash", image_size=wanted.image_size or side)
-        return squashing.applied_to(replace(sized, from_dataset=from_dataset))
+        return squashing.applied_to(base)
 
     def _levels(self, train: Images, sample: ImageStatistics) -> Levels | None:
         """With any hold-out, so that all cuts of the data share them and their cache."""

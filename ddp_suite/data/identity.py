@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ddp_suite.data.randomness import mixed
+
 Identities = NDArray[np.uint64]
 NO_IDENTITIES: Identities = np.empty(0, np.uint64)
 UNSETTLED = 0
@@ -42,7 +44,7 @@ def hashed(*columns: NDArray[Any]) -> Identities:
     """One number for each row of these columns of whole numbers."""
     state = np.zeros(len(columns[0]), np.uint64)
     for column in columns:
-        state = _mixed(state + column.astype(np.uint64))
+        state = mixed(state + column.astype(np.uint64))
     return state
 
 
@@ -51,15 +53,8 @@ def hashed_texts(texts: NDArray[np.bytes_]) -> Identities:
     width = -(-texts.itemsize // 8) * 8
     state = np.zeros(len(texts), np.uint64)
     for word in texts.astype(f"S{width}").view(np.uint64).reshape(len(texts), width // 8).T:
-        state = np.where(word, _mixed(state + word), state)
+        state = np.where(word, mixed(state + word), state)
     return state
-
-
-def _mixed(values: Identities) -> Identities:
-    """MurmurHash3's finaliser."""
-    for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
-        values = (values ^ (values >> np.uint64(33))) * np.uint64(factor)
-    return values ^ (values >> np.uint64(33))
 
 
 def status_of(path: str | bytes | os.PathLike[str]) -> tuple[int, int, int, int]:

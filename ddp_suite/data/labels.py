@@ -41,6 +41,13 @@ def class_counts(labels: Labels, classes: int = 0) -> Indices:
     return counts
 
 
+def lost_classes(labels: Labels, kept: Labels, classes: Sequence[str]) -> list[str]:
+    """Those that occur in `labels`, and no longer in `kept`."""
+    before = class_counts(labels, len(classes))
+    after = class_counts(kept, len(classes))
+    return [classes[label] for label in np.flatnonzero((before > 0) & (after == 0)).tolist()]
+
+
 def fits(labels: Labels, classes: int) -> bool:
     return bool(
         labels.shape[1] == classes if labels.ndim > 1 else 0 <= labels.min() <= labels.max() < classes

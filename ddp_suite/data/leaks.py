@@ -5,9 +5,9 @@ import zlib
 
 import numpy as np
 
-from ddp_suite.data.identity import NO_IDENTITIES, Identities
+from ddp_suite.data.identity import Identities
 from ddp_suite.data.images import FileImages, Images
-from ddp_suite.data.labels import as_text, class_counts
+from ddp_suite.data.labels import as_text, lost_classes
 from ddp_suite.data.randomness import Indices
 from ddp_suite.data.source import Mask, Source
 from ddp_suite.errors import UserError, counted, some
@@ -43,8 +43,7 @@ def _trimmed(source: Source, is_lost: Mask, which: str, override: str) -> Source
     if not is_lost.any():
         return source
     labels = source.train.labels
-    before, after = (class_counts(own, len(source.classes)) for own in (labels, labels[~is_lost]))
-    emptied = [source.classes[label] for label in np.flatnonzero((before > 0) & (after == 0))]
+    emptied = lost_classes(labels, labels[~is_lost], source.classes)
     if emptied or is_lost.all():
         first = source.train.select(np.flatnonzero(is_lost)[:1]).names()[0]
         raise UserError(
@@ -151,15 +150,13 @@ def without_seen(source: Source, split: str, seen: Identities) -> Source:
 
 def packed(source: Source, seen: Identities) -> str:
     """Which of the source's images are among these, at a bit for each. Empty if none is."""
-    if not len(seen) or not (is_seen := np.isin(source.identities(), seen)).any():
+    if not (is_seen := np.isin(source.identities(), seen)).any():
         return ""
     return base64.b64encode(zlib.compress(np.packbits(is_seen).tobytes())).decode()
 
 
 def unpacked(source: Source, text: str) -> Identities:
     """Only of use on the source that was packed, which its fingerprint tells."""
-    if not text:
-        return NO_IDENTITIES
     identities = source.identities()
     bits = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
     return identities.compress(np.unpackbits(bits, count=len(identities)))

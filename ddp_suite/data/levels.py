@@ -56,7 +56,8 @@ def _extent(values: NDArray[Any]) -> list[float]:
         usual = usual[1:] if len(usual) > 2 and usual[1] - usual[0] > 8 * np.ptp(usual[1:]) else usual
         usual = usual[:-1] if len(usual) > 2 and usual[-1] - usual[-2] > 8 * np.ptp(usual[:-1]) else usual
     skipped = 0 if len(usual) < 8 else max(2, len(usual) // 50)
-    low, high = usual[[skipped, -1 - skipped]] if len(usual) else (np.nan, np.nan)
+    low = usual[skipped] if len(usual) else np.nan
+    high = usual[-1 - skipped] if len(usual) else np.nan
     lowest = finite.min()
     highest = finite.max()
     next_lowest = finite.min(where=finite > lowest, initial=highest)

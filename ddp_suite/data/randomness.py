@@ -69,11 +69,14 @@ def keeping_random_state() -> Iterator[None]:
         random.setstate(of_python)
 
 
+def mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(_FIRST)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(_SECOND)
+    return values ^ (values >> np.uint64(31))
+
+
 def _hashes(state: int, counters: Indices) -> NDArray[np.uint64]:
-    mixed = (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(_GAMMA) + np.uint64(state)
-    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(_FIRST)
-    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(_SECOND)
-    return mixed ^ (mixed >> np.uint64(31))
+    return mixed((counters.astype(np.uint64) + np.uint64(1)) * np.uint64(_GAMMA) + np.uint64(state))
 
 
 def permutation(size: int, *parts: int) -> Indices:

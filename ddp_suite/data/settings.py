@@ -52,6 +52,10 @@ class DatasetSettings:
     def keeps_copies_of(self, whole: Source) -> bool:
         return self.duplicates == "keep" if self.duplicates else whole.account.is_standard
 
+    def with_groups_of(self, whole: Source) -> Source:
+        is_ignored = self.groups is False and whole.account.guessed_groups
+        return replace(whole, groups=None) if is_ignored else whole
+
     def applied_to(self, base: Preprocessing) -> Preprocessing:
         channels = self.channels or base.channels
         shape = self.shape or base.shape

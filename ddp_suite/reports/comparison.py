@@ -11,14 +11,14 @@ from ddp_suite.reports.speed import Speed
 from ddp_suite.reports.verdicts import Verdict, judge
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.keys import Trait, has_trait
-from ddp_suite.runs.records import Result, higher_is_better, main_metric
+from ddp_suite.runs.records import Result, data_identity, higher_is_better, main_metric
 
 
 def _whole_data(result: Result) -> str | None:
     """The same for all folds."""
     if folded := result.get("folded_fingerprint"):
         return folded + (result.get("folded_content_fingerprint") or "")
-    return result.get("data_fingerprint", "") + result.get("content_fingerprint", "") or None
+    return data_identity(result) or None
 
 
 USED: dict[str, Callable[[Result], object]] = {

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ddp_suite.runs.config import as_typed, flatten, is_under, without_free_keys
 from ddp_suite.runs.folder import RunFolder
-from ddp_suite.runs.records import Record, Result
+from ddp_suite.runs.records import Record, Result, data_identity
 
 _NOT_SETTINGS = ("mlflow", "sweep", "resume", "choices", "dataset.root", "loader.cache_dir")
 
@@ -20,8 +20,7 @@ class RunSummary:
 
     @property
     def data(self) -> str:
-        """Equal for runs that had the same images on the same sides."""
-        return self.result.get("data_fingerprint", "") + self.result.get("content_fingerprint", "")
+        return data_identity(self.result)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "RunSummary":

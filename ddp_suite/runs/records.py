@@ -121,6 +121,11 @@ def higher_is_better(result: Result) -> dict[str, bool]:
     return result.get("higher_is_better", {"loss": False, "accuracy": True, "top5_accuracy": True})
 
 
+def data_identity(result: Result) -> str:
+    """Equal for runs that had the same images on the same sides."""
+    return result.get("data_fingerprint", "") + result.get("content_fingerprint", "")
+
+
 def has_same_inputs(earlier: Result, now: Result) -> bool:
     """As far as the earlier run has recorded them."""
     keys = ("data_fingerprint", "content_fingerprint", "start_weights_hash")

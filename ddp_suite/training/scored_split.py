@@ -61,7 +61,7 @@ def _unseen_split(
     scores_all = split == "train" or wanted.score_seen
     seen = NO_IDENTITIES if scores_all else seen_by(checkpoint, builder, whole, holds_out)
     if len(seen):
-        whole = builder.with_groups(builder.identify(whole), wanted)
+        whole = wanted.with_groups_of(builder.identify(whole))
         seen = seen if wanted.keeps_copies_of(whole) else leaks.with_their_groups(whole, seen)
     if holds_out and leaks.seen_in_train(whole, seen).any():
         split = "val"
@@ -84,11 +84,8 @@ def _unseen_split(
 def _cut_of_run(builder: DataBuilder, whole: Source, checkpoint: Checkpoint) -> Source | None:
     if not checkpoint["data_fingerprint"]:
         return None
-    earlier = checkpoint.get("seen_at_start")
     try:
-        source = builder.cut(
-            whole, leaks.unpacked(builder.identify(whole), earlier) if earlier else NO_IDENTITIES
-        )
+        source = builder.cut(whole, builder.seen_at_start(whole, checkpoint.get("seen_at_start")))
     except UserError:  # Other data may not allow that cut.
         return None
     if source.fingerprint() != checkpoint["data_fingerprint"]:

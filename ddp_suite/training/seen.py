@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ddp_suite.checking import settings
-from ddp_suite.data import Source, leaks
+from ddp_suite.data import Source
 from ddp_suite.data.builder import DataBuilder
 from ddp_suite.data.identity import NO_IDENTITIES, Identities
 from ddp_suite.data.settings import DatasetSettings
@@ -33,8 +33,7 @@ def training_source(job: Job, builder: DataBuilder, start: Checkpoint) -> Source
 
     def seen_in(whole: Source) -> Identities:
         if job.has_checkpoint:
-            earlier = job.earlier.get("seen_at_start", "")
-            return leaks.unpacked(builder.identify(whole), earlier) if earlier else NO_IDENTITIES
+            return builder.seen_at_start(whole, job.earlier.get("seen_at_start"))
         if builder.settings.score_seen:
             return NO_IDENTITIES
         return seen_by(start, builder, whole, builder.settings.holds_out_of(whole))

@@ -43,7 +43,7 @@ class Array:
         return f"{self.name} {self.shape}"
 
     def load(self) -> Any:
-        """Whole only from an .npz or a MATLAB file before version 7.3."""
+        """Whole only from an .npz or a MATLAB file."""
         return _load(self.path, self.key, self.axes)
 
 

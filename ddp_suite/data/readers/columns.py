@@ -1,6 +1,5 @@
 """Which columns of a table hold the files, the labels and the split."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from ddp_suite.data.readers.naming import (
     class_name,
     is_number,
     names_splits,
+    plain,
     split_in,
     split_named,
     strictest,
@@ -41,10 +41,6 @@ Marks = list[str | None]
 
 class UnclearSplit(ValueError):
     """A table holds images out, but does not say which."""
-
-
-def plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).lower() or name
 
 
 @dataclass(frozen=True)

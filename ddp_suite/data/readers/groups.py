@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ddp_suite.data.randomness import Indices
-from ddp_suite.data.readers.naming import class_name, names_contents, split_in
+from ddp_suite.data.readers.naming import class_name, names_contents, plain, split_in
 
 _SUBJECTS = "patient|subject|participant|person|individual|donor|animal"
 _EVENTS = "case|study|specimen|slide|lesion|video|scene|session"
@@ -30,7 +30,7 @@ _FEWEST_GROUPS = 5
 
 def group_columns(names: Iterable[str]) -> list[str]:
     """Such as `patient`, `Patient ID` or `lesion_no`."""
-    spellings = {name: re.sub(r"[\W_]", "", name).lower() for name in names}
+    spellings = {name: plain(name) for name in names}
     return [name for pattern in _COLUMNS for name, own in spellings.items() if pattern.fullmatch(own)]
 
 

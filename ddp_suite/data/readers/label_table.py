@@ -30,10 +30,13 @@ class LabelTable:
     samples: list[Sample]
     columns: list[str]
     """Those that gave the labels and the splits."""
-    has_labels: bool
-    """If not, each label is the name of the file's folder."""
     encoding: str
     origin: Origin
+
+    @property
+    def has_labels(self) -> bool:
+        """If not, each label is the name of the file's folder."""
+        return self.origin.has_cells
 
 
 def read_label_table(
@@ -90,7 +93,7 @@ def read_label_table(
         raise UnclearTable(f"Cannot use {path}: {error}.") from error
     except (ValueError, csv.Error, OSError) as error:
         raise UserError(f"Cannot use {path}: {error}.") from error
-    return LabelTable(samples, [*label_columns, *split_columns], bool(label_columns), encoding, origin)
+    return LabelTable(samples, [*label_columns, *split_columns], encoding, origin)
 
 
 def _file_column(header: list[str], columns: Columns) -> str:

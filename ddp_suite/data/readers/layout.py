@@ -157,7 +157,7 @@ class Layout:
             marks = map(split_in, [*finder.folders_of(path), name_of(path)] if len(paths) > 1 else ())
             origin = table.origin._replace(name=self._describe(path, table), split=strictest([split, *marks]))
             samples = zip(table.samples, _folder_splits(table, finder), strict=True)
-            self._add([Sample(*sample[:4], own, origin, sample.line) for sample, own in samples])
+            self._add([sample._replace(origin=origin, folder_split=own) for sample, own in samples])
 
     def _check_labels(self, path: str, table: LabelTable) -> None:
         labels = {label for sample in table.samples for label in items_of(sample.labels)}

@@ -41,6 +41,10 @@ def class_name(text: str) -> str:
     return unicodedata.normalize("NFC", text)  # macOS spells accents differently in file names.
 
 
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower() or name
+
+
 def is_number(label: str) -> bool:
     return bool(re.fullmatch(r"[+-]?[0-9]{1,18}", label))
 

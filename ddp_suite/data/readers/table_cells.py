@@ -7,9 +7,9 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 
-from ddp_suite.data.readers.columns import Columns, plain
+from ddp_suite.data.readers.columns import Columns
 from ddp_suite.data.readers.listing import IMAGE_SUFFIXES
-from ddp_suite.data.readers.naming import names_splits, split_in, split_named
+from ddp_suite.data.readers.naming import names_splits, plain, split_in, split_named
 from ddp_suite.data.readers.text import Cell, as_cell
 from ddp_suite.errors import some
 

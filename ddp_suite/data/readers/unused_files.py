@@ -130,11 +130,10 @@ class UnusedFiles:
             is_alike = len(pairs) == len({ours for ours, _ in pairs}) == len({theirs for _, theirs in pairs})
             with_others = self._override(self._siblings(spare), *layout.tables.values())
             if not (is_alike or layout.tables):
+                caveat = " That also trains on the images that it holds out." if holds_out else ""
                 raise UserError(
                     f"{spare.path} labels the images otherwise than their folders do. To follow it, add "
-                    f"{with_others}. To follow the folders, add dataset.labels=null."
-                    + " That also trains on the images that it holds out."
-                    * holds_out
+                    f"{with_others}. To follow the folders, add dataset.labels=null.{caveat}"
                 )
             if layout.tables and own and own not in splits and not holds_out:
                 log.warning("%s is not read. To use it as %s, set %s.", spare.path, own, with_others)

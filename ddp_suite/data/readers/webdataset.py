@@ -2,7 +2,7 @@
 
 import io
 import json
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -113,8 +113,8 @@ def _image(sample: _Files, columns: Columns) -> Span:
 def _fields(plain: Path, sample: _Files, columns: Columns) -> dict[str, Cell]:
     fields: dict[str, Cell] = {}
     for suffix, (name, start, size) in sample.items():
-        is_text = suffix in (*_LABELS, "split", columns.label, columns.split, columns.group) or bool(
-            group_columns([suffix])
+        is_text = suffix in (*_LABELS, "split", columns.label, columns.split, columns.group) or _is_group(
+            suffix
         )
         if (is_text or suffix == "json") and size <= _LONGEST_FIELD:
             content = read_span(plain, start, size)
@@ -125,6 +125,12 @@ def _fields(plain: Path, sample: _Files, columns: Columns) -> dict[str, Cell]:
             own = value if isinstance(value, dict) else {suffix: value}
             fields |= {key: as_cell(cell) for key, cell in own.items() if is_text or key not in fields}
     return fields
+
+
+@lru_cache
+def _is_group(suffix: str) -> bool:
+    """Asked of every member, and a shard has few suffixes."""
+    return bool(group_columns([suffix]))
 
 
 def _value(suffix: str, content: bytes) -> Any:

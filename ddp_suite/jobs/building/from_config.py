@@ -154,9 +154,10 @@ def data_builder(job: Job) -> DataBuilder:
 
 
 def inputs_of(job: Job) -> Result:
+    job = replace(job, typed=frozenset())
     start = starting_weights(job)
-    data = data_builder(replace(job, typed=frozenset()))
-    source = data.identify(training_source(replace(job, typed=frozenset()), data, start))
+    data = data_builder(job)
+    source = data.identify(training_source(job, data, start))
     return {
         "data_fingerprint": source.fingerprint(),
         "content_fingerprint": source.content_fingerprint(),
