@@ -6,6 +6,7 @@ defaults:
   - backend: auto
   - sync: ddp
   - model: small_cnn
+  - adapt: full
   - augment: none
   - dataset: digits
   - loss: cross_entropy
@@ -54,6 +55,11 @@ backend:
   sync_batchnorm: false
   channels_last: true
   cpu_tuning: true
+
+adapt:
+  probe_first: false
+  penalty: null
+  keep_statistics: false
 
 dataset:
   root: data

@@ -36,6 +36,11 @@ _COMMANDS = {
         "[OVERRIDES] [--multirun]", "train, resume or sweep; the same as `python train.py`", starts_ranks=True
     ),
     "prepare": _Command("[OVERRIDES]", "download data and weights, check the files, build the cache"),
+    "audit": _Command(
+        "dataset.root=DIR [model.name=NAME] [OVERRIDES] [output=DIR] [overwrite=true]",
+        "find near duplicates and likely wrong labels",
+        starts_ranks=True,
+    ),
     "evaluate": _Command(
         f"{_TRAINED} [split=train|val|test] [output=DIR] [batch_size=N] [overwrite=true] [trust=true] "
         "[model...=] [task...=] [dataset...=] [backend...=] [loader...=]",
@@ -67,8 +72,8 @@ _COMMANDS = {
         on_every_rank=False,
     ),
     "upload": _Command(
-        "DIR... [mlflow.tracking_uri=URI] [mlflow.experiment=NAME]",
-        "send runs to MLflow",
+        "DIR... [mlflow.tracking_uri=URI] [mlflow.experiment=NAME] [mlflow.register_as=NAME [trust=true]]",
+        "send runs to MLflow, or register a finished run's model",
         on_every_rank=False,
     ),
     "doctor": _Command("", "say which backends work here, and what the others lack"),
@@ -91,7 +96,7 @@ def _help(command: str | None) -> str:
         return f"Usage: ddp-suite COMMAND [--help]\n\n{listed}"
     usage, purpose, *_ = _COMMANDS[command]
     text = f"Usage: ddp-suite {command} {usage}\n\n{purpose[0].upper()}{purpose[1:]}."
-    if command not in ("train", "prepare", "bench", "verify"):
+    if command not in ("train", "prepare", "audit", "bench", "verify"):
         return text
     groups = (
         textwrap.fill(

@@ -37,6 +37,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Did you mean {nearest[0]}?" if nearest else f"Known: {some(known, 25) or 'none'}."
 
 
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence with the few nearest of many names, if any is near."""
+    found = difflib.get_close_matches(word, sorted(known))
+    return f"Did you mean {' or '.join(found)}?" if found else ""
+
+
 def some(names: Iterable[object], limit: int = 5) -> str:
     """The first few names, and how many more there are."""
     listed = [str(name) for name in names]

@@ -1,7 +1,7 @@
-# A pretrained ResNet-18 on your own images, at the weights' own size. Set dataset.root.
+# A pretrained ResNet-18 on your own images, at the weights' own size, from a probe's head on. Set dataset.root.
 # Needs the extra `timm`; model=resnet18 takes torchvision's weights and needs none.
 defaults:
-  - override /model: timm
+  - override /model: pretrained
   - override /dataset: folder
   - override /augment: resized_crop
   - override /optimizer: adamw
@@ -9,10 +9,13 @@ defaults:
 model:
   name: resnet18.a1_in1k
   pretrained: true
+adapt:
+  probe_first: true
+  keep_statistics: true
 augment:
   scale: [0.5, 1.0]
 optimizer:
-  lr: 1.0e-3
+  lr: auto
   decay_norms_and_biases: false
 trainer:
   epochs: 10

@@ -103,6 +103,53 @@ class MeanColour(nn.Sequential):
         super().__init__(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, num_classes))
 
 
+class SmallBackbone(nn.Sequential):
+    """Its weights ignore the seed, as a pretrained one's do."""
+
+    def __init__(self, num_classes=3, pooling="Avg"):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            layers = [
+                nn.Conv2d(3, 16, 3),
+                nn.BatchNorm2d(16),
+                nn.ReLU(),
+                getattr(nn, f"Adaptive{pooling}Pool2d")(2),
+            ]
+        super().__init__(*layers, nn.Flatten(), nn.Linear(64, num_classes))
+
+
+def write_pictures(folder, per_class, classes=3, seed=0, size=48, noise=60):
+    """Class folders of smooth pictures: each its own, around its class's."""
+    templates = np.random.RandomState(0).randint(60, 196, (classes, 2, 2, 3)).repeat(3, 1).repeat(3, 2)
+    generator = np.random.RandomState(seed + 1)
+    for label, template in enumerate(templates):
+        (folder / f"c{label}").mkdir(parents=True, exist_ok=True)
+        for number in range(per_class):
+            coarse = (
+                (template + generator.randint(-noise, noise, template.shape)).clip(0, 255).astype(np.uint8)
+            )
+            picture = Image.fromarray(coarse).resize((size + 8, size), Image.Resampling.BICUBIC)
+            picture.save(folder / f"c{label}" / f"{label}_{seed}_{number}.png")
+    return folder
+
+
+def write_transformer(
+    folder, kind="vit", processor="ViTImageProcessor", preparing=None, headless=False, **config
+):
+    """A tiny model with random weights, as `save_pretrained` leaves it."""
+    import transformers
+
+    if kind in ("vit", "vit_mae", "dinov2"):
+        sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+        config = sizes | {"image_size": 16, "patch_size": 4, "initializer_range": 0.2} | config
+    auto = transformers.AutoModel if headless else transformers.AutoModelForImageClassification
+    torch.manual_seed(0)
+    model = auto.from_config(transformers.AutoConfig.for_model(kind, **config)).eval()
+    model.save_pretrained(folder)
+    getattr(transformers, processor)(**preparing or {"size": 16}).save_pretrained(folder)
+    return model
+
+
 class PartlyUnusedNet(PlainNet):
     def __init__(self, num_classes=3, image_size=8):
         super().__init__(num_classes, image_size)

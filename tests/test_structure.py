@@ -27,7 +27,7 @@ LAYERS["ddp_suite"] = [
     {"launch"},
     {"data", "backends"},
     {"models"},
-    {"tasks"},
+    {"tasks", "probing"},
     {"training", "tracking", "reports"},
     {"callbacks", "bench", "verify"},
     {"jobs"},

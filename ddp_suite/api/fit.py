@@ -47,8 +47,15 @@ from ddp_suite.tracking.background import finish_tracking
 from ddp_suite.tracking.destination import Destination, settle_section
 from ddp_suite.training import DdpSync, cosine
 from ddp_suite.training.checkpoint import Checkpoint, find_checkpoint, load_checkpoint
-from ddp_suite.training.components import Components, seed_initial_weights, set_up_task, trainer_settings
+from ddp_suite.training.components import (
+    Components,
+    load_task,
+    seed_initial_weights,
+    set_up_task,
+    trainer_settings,
+)
 from ddp_suite.training.optimizers import OptimizerFactory
+from ddp_suite.training.publishing import save_models_later
 from ddp_suite.training.schedules import Curve, ScheduleSettings
 from ddp_suite.training.seen import training_source
 from ddp_suite.training.settings import TrainerSettings
@@ -170,7 +177,7 @@ def fit(
     if not outcome.is_finished:
         raise outcome.as_error()
     model.eval().load_state_dict(runner.best["model"])
-    task.load_state_dict(runner.best.get("task", task.state_dict()))
+    load_task(task, runner.best)
     return runner.result
 
 
@@ -201,15 +208,29 @@ class _FitRunner(TrainRunner):
         best = Checkpoint()
         outcome = Outcome() if job.is_done else super().run(runtime, stop, job_log)
         if runtime.world.is_leader:
+            destination = Destination(**job.config["mlflow"])
             if job.is_done:
                 announce(job.folder, job.earlier, was_done=True)
+            if job.is_done and destination.enabled and destination.asks_more_of(job.folder):
+                with runtime.watchdog.during("packing the model"):
+                    self._send_model(destination)
             with runtime.watchdog.during("waiting for MLflow", Sign.NONE):
-                finish_tracking(self._process.sender, [job.folder], Destination(**job.config["mlflow"]))
+                finish_tracking(self._process.sender, [job.folder], destination)
             result = job.folder.read_result()
             if outcome.is_finished:
                 best = load_checkpoint(find_checkpoint(job.folder.path))
         self.result, self.best = runtime.world.broadcast((result, best))
         return outcome
+
+    def _send_model(self, destination: Destination) -> None:
+        run = self._job.folder
+        if not run.has_current_classifier():
+            best = load_checkpoint(find_checkpoint(run.path))
+            model = self._components.plain_model().eval()
+            model.load_state_dict(best["model"])
+            load_task(self._components.task, best)
+            save_models_later(run, model, self._components.task, self._components.data.preprocessing)
+        self._process.sender.send_again(run, destination)
 
 
 def _refuse_misuse(

@@ -83,6 +83,10 @@ class Backend:
         """Get the collectives library ready, and return torch's name for it."""
         return "gloo"
 
+    def fit_precision_to(self, intensity: float) -> None:
+        """Of the model: its multiplications for each value. 16 bits only slow a light one down."""
+        self.auto_is_fp32 = intensity < self.hardware.least_intensity_for_16_bits
+
     def local_ranks(self, parent: Placement) -> int:
         """How many ranks to start when no launcher did."""
         count = self.hardware.default_ranks(parent) if self.nproc == "auto" else self.nproc

@@ -82,6 +82,10 @@ class Runtime:
         part = replace(self, world=world, collectives=self.collectives.among_first(count))
         return part if world.rank < count else None
 
+    def alone(self) -> "Runtime":
+        """For what this rank does while the others wait."""
+        return replace(self, world=World())
+
     def synchronize(self) -> None:
         self.hardware.synchronize(self.device)
 

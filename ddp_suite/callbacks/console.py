@@ -25,7 +25,7 @@ class Console(Callback):
         self._bar = tqdm(
             total=trainer.total_steps,
             initial=trainer.step,
-            disable=not sys.stderr.isatty(),
+            disable=not (sys.stderr.isatty() and trainer.total_steps),
             leave=False,
             dynamic_ncols=True,
             bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, ETA {remaining}{postfix}",
@@ -48,16 +48,19 @@ class Console(Callback):
 
     @passive
     def on_record(self, trainer: Trainer, record: Record) -> None:
-        if record["kind"] == "epoch":
+        if record["kind"] == "epoch" and trainer.total_steps:
             self._say(_epoch_line(trainer, record))
 
     def on_end(self, trainer: Trainer, result: Result) -> None:
         self._bar.close()
-        seconds = result["seconds"]
-        log.info(
-            "Time in steps: data %.1f s, compute %.1f s, sync %.1f s (issuing %.1f s, waiting %.1f s)",
-            *(seconds[phase] for phase in ("data", "compute", "sync", "sync_issue", "sync_wait")),
-        )
+        if trainer.total_steps:
+            log.info(
+                "Time in steps: data %.1f s, compute %.1f s, sync %.1f s (issuing %.1f s, waiting %.1f s)",
+                *(
+                    result["seconds"][phase]
+                    for phase in ("data", "compute", "sync", "sync_issue", "sync_wait")
+                ),
+            )
         if len(ranks := result.get("ranks", [])) > 1:
             log.info(
                 "%s", wrapped("Ranks in the last epoch: ", _describe_ranks(ranks, main_metric(result)), "; ")
@@ -85,7 +88,8 @@ def _epoch_line(trainer: Trainer, record: Record) -> str:
     spare = [key for key in spare if key not in needed]
     is_best = trainer.best_step == record["step"]
     speed = trainer.running["images_per_second"]
-    title = f"Epoch {record['epoch']}/{trainer.total_epochs}" if record["epoch"] else "Before training"
+    start = "Probe" if record.get("probed") else "Before training"
+    title = f"Epoch {record['epoch']}/{trainer.total_epochs}" if record["epoch"] else start
     for left_out in range(len(spare) + 1):
         shown = {key: value for key, value in metrics.items() if key not in spare[:left_out]}
         scores = {

@@ -25,7 +25,8 @@ class Plots(Callback):
             self._last_drawn = time.monotonic()
 
     def on_end(self, trainer: Trainer, result: Result) -> None:
-        if result["status"] in ("finished", "diverged"):  # An interrupted job has no time to spare.
+        # An interrupted job has no time to spare, and a probe has no curves.
+        if result["status"] in ("finished", "diverged") and trainer.total_steps:
             draw_curves(RunFolder(trainer.folder))
         if trainer.final_scores:
             split = "test" if "test" in trainer.final_scores else "val"

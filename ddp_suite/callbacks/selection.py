@@ -19,8 +19,9 @@ _SETTLED = "best_before_stop"  # The best whole epoch, while a cut one is best.p
 
 
 def _merit(trainer: Trainer, record: Record, monitor: str) -> float | None:
-    """Higher is better. None unless this record is of a trained epoch that has the metric."""
-    value = record["metrics"].get(monitor) if record["kind"] == "epoch" and record["epoch"] else None
+    """Higher is better. None unless this record is of a trained epoch or a probe, and has the metric."""
+    is_trained = record["kind"] == "epoch" and (record["epoch"] or record.get("probed"))
+    value = record["metrics"].get(monitor) if is_trained else None
     if value is None or math.isnan(value):
         return None
     return float(value if trainer.higher_is_better(monitor) else -value)

@@ -225,12 +225,14 @@ class DataBuilder:
         if not levels:
             levels = wider(base.decoding.levels if base else None, self._levels(source.train, sample))
         base = replace(base or sample.preprocessing(levels), from_dataset=from_dataset).with_levels(levels)
+        if sample.bands and base.channels == 3 and wanted.channels in (None, sample.bands):
+            measured = sample.preprocessing(levels)  # Weights for colour know nothing of other bands.
+            base = replace(base, mean=measured.mean, std=measured.std)
         found = wanted.applied_to(base)
         if sample.bands not in (None, found.channels) and not wanted.channels:
             raise UserError(
-                f"The images have {sample.bands} bands, but the weights take {found.channels}. Use a model "
-                f"without pretrained weights. For 8-bit images, dataset.channels={found.channels} does "
-                "without the other bands."
+                f"The images have {sample.bands} bands, but the weights take {found.channels}. Only weights "
+                "for red, green and blue are fitted to other bands."
             )
         if wanted.fit or found.fitting or not sample.loses_much_to(found.shape):
             return found
@@ -251,13 +253,15 @@ class DataBuilder:
         )
         return levels and as_levels(levels)
 
-    def prepare(self, source: Source, preprocessing: Preprocessing, only: str | None = None) -> PreparedData:
-        """With files cached, if that is on."""
+    def prepare(
+        self, source: Source, preprocessing: Preprocessing, only: str | None = None, reads_once: bool = False
+    ) -> PreparedData:
+        """With files cached, if that is on. `auto` caches none that the job `reads_once`."""
         choice = self.settings.val_fraction, self.settings.max_images, self.settings.split_seed
         fold = f" {self.settings.fold} of {self.settings.folds}" if self.settings.folds else ""
 
         def cached(name: str, images: Images) -> Images:
-            if not isinstance(images, StoredImages):
+            if not isinstance(images, StoredImages) or (reads_once and self._cache.mode == "auto"):
                 return images
             own = f"{self.name} {name} {choice}{fold}"
             whole = f"{self.name} train, uncut"
@@ -273,7 +277,7 @@ class DataBuilder:
         if isinstance(train := used.get("train"), PackedImages):
             for slowness in {container.slowness for container in train.containers} - {""}:
                 log.warning("%s", slowness)
-        return PreparedData(source, used, preprocessing, self._workers, self._copy_stream)
+        return PreparedData(source, used, preprocessing, self._workers, self._copy_stream, self._cache)
 
 
 def _with_val(source: Source, wanted: DatasetSettings, seen: Identities, copies: Indices | None) -> Source:

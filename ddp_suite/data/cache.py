@@ -15,7 +15,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any, Literal, TypeVar
 
@@ -26,6 +26,7 @@ from torch import Tensor
 
 from ddp_suite.data import pruning
 from ddp_suite.data.decoding import BrokenImage, decode, open_image
+from ddp_suite.data.feature_store import FeatureStore
 from ddp_suite.data.identity import UNSETTLED, Identities
 from ddp_suite.data.images import Images, Rows, StoredImages
 from ddp_suite.data.preprocessing import Decoding, Preprocessing
@@ -149,6 +150,37 @@ class Cache:
             return list(index[key])
         except OSError:
             return find()
+
+    def note(self, name: str, figures: dict[str, float]) -> None:
+        """For `recall`."""
+        if self.mode is not False:
+            with suppress(OSError), self._entry(_digest(name)) as index_file:
+                _write_index(index_file, {"stamp": "", "figures": figures})
+
+    def recall(self, name: str) -> dict[str, float]:
+        index = {} if self.mode is False else self._fresh_index(self.folder / f"{_digest(name)}.json", "")
+        return dict(index.get("figures", {}))
+
+    def features(self, name: str, width: int, images: int) -> FeatureStore | None:
+        """One entry for all that a backbone has seen. None without room to begin it with these images."""
+        if self.mode is False:
+            return None
+        try:
+            with self._entry(_digest(f"{name} features")) as index_file:
+                file = index_file.with_suffix(".features")
+                if not (self._fresh_index(index_file, str(width)) and file.exists()):
+                    file.unlink(missing_ok=True)
+                    if not pruning.make_room(self.folder, self.limit_bytes, 4 * width * images):
+                        return None
+                    file.touch(0o600)
+                    _write_index(index_file, {"stamp": str(width)})
+                self._take(file)
+                self.prune()
+                lock = partial(holding, index_file.with_suffix(".lock"))
+                return FeatureStore(width, file.open("a+b", buffering=0), lock)
+        except OSError as error:
+            log.warning("Cannot keep a cache in %s: %s. Set loader.cache_dir.", self.folder, error.strerror)
+            return None
 
     def copy(self, name: str, stamp: str, size: int, write: Callable[[IO[bytes]], object]) -> Path | None:
         """A container in a form that can be read at random, of about `size` bytes. None without room."""

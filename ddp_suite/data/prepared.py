@@ -1,12 +1,13 @@
 """A data set as a run uses it: split, cached, and with its preprocessing settled."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 
 from ddp_suite.data.augment import Augment
 from ddp_suite.data.bands import describe_levels
+from ddp_suite.data.cache import Cache
 from ddp_suite.data.images import Images
 from ddp_suite.data.labels import class_counts
 from ddp_suite.data.loader import Batch, Loader, choose_workers
@@ -32,6 +33,7 @@ class PreparedData:
     workers: int | None = None
     """Loader processes per rank, or None to choose."""
     copy_stream: bool = False
+    cache: Cache = field(default_factory=lambda: Cache(mode=False))
 
     @property
     def classes(self) -> list[str]:

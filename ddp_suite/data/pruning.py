@@ -92,7 +92,9 @@ def remove(entry: Path) -> bool:
 def _entries(folder: Path) -> dict[Path, os.stat_result]:
     entries = {}
     for entry in (
-        file for kind in ("pixels", "copy", "identities") for file in folder.glob(f"{_ENTRY}.{kind}")
+        file
+        for kind in ("pixels", "copy", "identities", "features")
+        for file in folder.glob(f"{_ENTRY}.{kind}")
     ):
         with suppress(OSError):
             entries[entry] = entry.stat()

@@ -21,6 +21,14 @@ def handle_stop_signals(handler: Any) -> dict[signal.Signals, Any]:
     return {number: signal.signal(number, handler) for number in STOP_SIGNALS if number not in ignored}
 
 
+class Interrupted(Exception):
+    """All ranks raise it at once. SIGALRM stands for the time limit."""
+
+    def __init__(self, number: int) -> None:
+        self.signal = number
+        self.cause = "trainer.time_limit" if number == signal.SIGALRM else signal.Signals(number).name
+
+
 class StopRequest:
     """The first stop signal that this process received, or 0."""
 

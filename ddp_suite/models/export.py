@@ -29,12 +29,15 @@ class ModelBundle:
     classes: list[str]
     thresholds: list[float] | None = None
     """Of a multi-label model, for the sigmoid of each logit."""
+    temperature: float = 1.0
+    """The softmax of the logits over this is the calibrated confidence."""
 
     def metadata(self) -> dict[str, str]:
         known = {
             "classes": self.classes,
             "preprocessing": self.preprocessing.as_dict(),
             "thresholds": self.thresholds,
+            "temperature": None if self.thresholds else self.temperature,
         }
         return {key: json.dumps(value) for key, value in known.items() if value}
 

@@ -34,3 +34,14 @@ def _hold(part: nn.Module) -> None:
     for inner in part.children():
         if list(inner.parameters()):
             _hold(inner)
+
+
+def keep_running_statistics(model: nn.Module) -> None:
+    """BatchNorm then normalises by them in training too, and leaves them as they are."""
+    for module in model.modules():
+        if getattr(module, "track_running_stats", False):
+            module.register_forward_pre_hook(_use_running_statistics)
+
+
+def _use_running_statistics(module: nn.Module, _inputs: object) -> None:
+    module.training = False

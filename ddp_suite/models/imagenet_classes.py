@@ -6,6 +6,8 @@ from typing import Any
 from torch import nn
 from torchvision.models import ResNet18_Weights
 
+from ddp_suite.models.huggingface import origin_of
+
 
 def class_namings(model: nn.Module, count: int) -> list[list[str]]:
     """For people first, and then as ImageNet's folders are named, where timm is there to say."""
@@ -13,6 +15,8 @@ def class_namings(model: nn.Module, count: int) -> list[list[str]]:
     if isinstance(names := stated.get("label_names"), list) and len(names) == count:
         return [list(map(str, names))]
     namings = [list(ResNet18_Weights.DEFAULT.meta["categories"])] if count == 1000 else []
+    if (origin := origin_of(model)) and origin.labels:
+        namings.insert(0, origin.labels)
     if find_spec("timm"):
         from timm.data import ImageNetInfo, infer_imagenet_subset  # type: ignore[attr-defined]
 

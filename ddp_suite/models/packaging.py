@@ -32,7 +32,7 @@ class _Probabilities(nn.Module):
 def save_classifier(bundle: ModelBundle, probabilities: Callable[[Tensor], Tensor], path: Path) -> None:
     import mlflow.pyfunc
     from mlflow.models import ModelSignature
-    from mlflow.types import ColSpec, Schema
+    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
     if bundle.preprocessing.from_dataset == "float":
         raise ValueError("it was trained on a Dataset's own floats, and that transform cannot be packed")
@@ -41,6 +41,7 @@ def save_classifier(bundle: ModelBundle, probabilities: Callable[[Tensor], Tenso
     program = torch.export.export(model.eval(), (images,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
     torch.testing.assert_close(program.module()(images[:1]), model(images[:1]), rtol=0, atol=1e-4)
     outputs = Schema([ColSpec("string", "label"), ColSpec("double", "confidence")])
+    params = ParamSchema([ParamSpec("runners_up", "long", 0)])
     names = [*_REQUIREMENTS, *_DECODERS, *(["pillow-heif"] if find_spec("pillow_heif") else [])]
     with tempfile.TemporaryDirectory() as scratch:
         (data := Path(scratch, "classifier")).mkdir()
@@ -52,7 +53,7 @@ def save_classifier(bundle: ModelBundle, probabilities: Callable[[Tensor], Tenso
             loader_module=serving.__name__.replace("ddp_suite", package.name),
             data_path=str(data),
             code_paths=[str(package)],
-            signature=ModelSignature(Schema([ColSpec("binary", "image")]), outputs),
+            signature=ModelSignature(Schema([ColSpec("binary", "image")]), outputs, params),
             pip_requirements=[f"{name}=={metadata.version(name).partition('+')[0]}" for name in names],
             metadata=bundle.metadata(),
         )

@@ -30,10 +30,13 @@ class Classifier:
         self._preprocessing = Preprocessing(**known["preprocessing"])
         self._program = torch.export.load(folder / PROGRAM).module()
 
-    def predict(self, table: Any, params: object = None) -> Any:
+    def predict(self, table: Any, params: dict[str, int] | None = None) -> Any:
         """From a DataFrame with a column `image`, of a file's bytes or their base64."""
         import pandas
+        from mlflow import MlflowException
 
+        if (runners_up := (params or {}).get("runners_up", 0)) < 0:
+            raise MlflowException.invalid_parameter_value(f"runners_up must be at least 0, not {runners_up}.")
         images = list(table["image"])
         found = [np.empty((0, len(self._classes)), np.float32)]
         for start in range(0, len(images), _BATCH):
@@ -42,14 +45,21 @@ class Classifier:
                 batch = self._preprocessing.normalise(self._preprocessing.fit(pictures))
                 found.append(self._program(batch.contiguous()).numpy())
         probabilities = np.concatenate(found)
+        ranked = np.argsort(-probabilities, axis=1, kind="stable")[:, : 1 + runners_up]
+        places = list(zip(ranked.T, np.take_along_axis(probabilities, ranked, axis=1).T, strict=True))
         if self._thresholds:
-            labels, confidence = decisions(probabilities, np.array(self._thresholds, np.float32))
-        else:
-            labels = probabilities.argmax(axis=1)
-            confidence = probabilities.max(axis=1)
-        return pandas.DataFrame(
-            {"label": as_text(labels, self._classes), "confidence": confidence.astype(float)}
-        )
+            places = [decisions(probabilities, np.array(self._thresholds, np.float32))]
+        columns: dict[str, object] = {}
+        for place, (labels, confidence) in enumerate(places, 1):
+            suffix = f"_{place}" if place > 1 else ""
+            columns[f"label{suffix}"] = as_text(labels, self._classes)
+            columns[f"confidence{suffix}"] = confidence.astype(float)
+        if self._thresholds and runners_up:  # Each class stands by itself, so all are given.
+            columns |= {
+                f"p_{name}": own
+                for name, own in zip(self._classes, probabilities.T.astype(float), strict=True)
+            }
+        return pandas.DataFrame(columns)
 
     def _picture(self, row: int, image: bytes | str) -> torch.Tensor:
         from mlflow import MlflowException

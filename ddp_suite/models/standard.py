@@ -4,8 +4,10 @@ With `has_weights`, they will come from a file: `pretrained` then brings only th
 """
 
 import inspect
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -13,9 +15,11 @@ from torchvision import models as vision
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from ddp_suite.data.preprocessing import Fitting, Preprocessing
-from ddp_suite.errors import UserError, import_extra, suggest
+from ddp_suite.errors import UserError, import_extra, nearest, some, suggest
+from ddp_suite.models.heads import freeze_all_but_head
+from ddp_suite.models.huggingface import transformers
 from ddp_suite.models.small import require_size
-from ddp_suite.models.weights import freeze_all_but_head, load_weights
+from ddp_suite.models.weights import load_weights
 
 _CROP_MODES: dict[str, Fitting] = {"squash": "squash", "border": "pad"}
 _RESNET_STAGES = {18: [2, 2, 2, 2], 34: [3, 4, 6, 3], 50: [3, 4, 6, 3], 101: [3, 4, 23, 3]}
@@ -185,8 +189,7 @@ def timm(
         raise UserError("Give a file of weights as weights=FILE, not as model.checkpoint_path.")
     ours: dict[str, Any] = {"num_classes": num_classes, "in_chans": 3 if downloads else in_channels}
     if ":" not in name:
-        if not library.is_model(name):
-            raise UserError(f"timm has no model {name}. {suggest(name, library.list_models())}")
+        _refuse_unknown_name(library, name, downloads)
         known = library.models.get_pretrained_cfg(name.partition(".")[0])
         if (image_shape or image_size) and known and known.fixed_input_size:
             ours["img_size"] = image_shape if image_shape and len(set(image_shape)) > 1 else image_size
@@ -212,3 +215,41 @@ def timm(
             fitting=_CROP_MODES.get(transform["crop_mode"]),
         )
     return freeze_all_but_head(model) if freeze else model
+
+
+def _refuse_unknown_name(library: Any, name: str, downloads: bool) -> None:
+    with suppress(RuntimeError):  # Its tag is unknown.
+        if library.is_model(name):
+            found = library.models.get_pretrained_cfg(name)
+            if not downloads or (found and found.has_weights):
+                return
+    if "/" in name:
+        raise UserError(f"timm has no model {name}. For one of transformers, add model=transformers.")
+    known = library.list_pretrained() if "." in name else library.list_models()
+    known = [each for each in known if not downloads or "." in each or library.is_model_pretrained(each)]
+    kind = "pretrained model" if library.is_model(name) else "model"
+    with_its_words = [each for each in known if all(word in each for word in re.findall(r"[^\W_]+", name))]
+    hint = nearest(name, known) or (f"It has {some(with_its_words)}." if with_its_words else "")
+    raise UserError(f"timm has no {kind} {name}. {hint or 'timm.list_pretrained() lists them.'}")
+
+
+def pretrained(
+    name: str,
+    *,
+    num_classes: int | None = None,
+    in_channels: int = 3,
+    image_size: int | None = None,
+    image_shape: tuple[int, int] | None = None,
+    pretrained: bool = True,
+    freeze: bool = False,
+    has_weights: bool = False,
+    stored_architecture: str | None = None,
+    **options: Any,
+) -> nn.Module:
+    """A folder or a name like OWNER/MODEL is transformers', and any other timm's. So one sweep has both."""
+    options |= {"num_classes": num_classes, "in_channels": in_channels, "has_weights": has_weights}
+    options |= {"pretrained": pretrained, "freeze": freeze}
+    is_folder = Path(name, "preprocessor_config.json").expanduser().exists()
+    if stored_architecture or is_folder or ("/" in name and ":" not in name and not name.startswith("timm/")):
+        return transformers(name, stored_architecture=stored_architecture, **options)
+    return timm(name.removeprefix("timm/"), image_size=image_size, image_shape=image_shape, **options)

@@ -1,32 +1,31 @@
-"""Putting existing weights into a model, and freezing them."""
+"""Putting existing weights into a model."""
 
+import hashlib
 import logging
+import math
 import re
 from collections.abc import Mapping
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ddp_suite.data.preprocessing import Preprocessing
-from ddp_suite.errors import UserError, some
+from ddp_suite.errors import UserError, import_extra, some
+from ddp_suite.models import huggingface
+from ddp_suite.models.heads import keys_of, last_layers
 
 log = logging.getLogger(__name__)
 _WRAPPER_PREFIXES = re.compile(r"^((module|_orig_mod)\.)+")
+_OF_PRETRAINING = re.compile(r"mask_token|decoder|project|predict|head|queue|prototypes")
 
 
-def _heads(model: nn.Module) -> list[nn.Module]:
-    """What makes the logits: timm names it (two, if the model is distilled), and else the last layer."""
-    named = model.get_classifier() if hasattr(model, "get_classifier") else None  # type: ignore[operator]
-    heads = [head for head in (named if isinstance(named, tuple) else [named]) if isinstance(head, nn.Module)]
-    return heads or _last_layer(model)
-
-
-def _last_layer(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if list(module.parameters(recurse=False))][-1:]
-
-
-def _keys(model: nn.Module, parts: list[nn.Module]) -> list[str]:
-    own = {id(parameter) for part in parts for parameter in part.parameters()}
-    return [name for name, parameter in model.named_parameters() if id(parameter) in own]
+def _in_own_names(model: nn.Module, state: Mapping[str, Tensor], origin: str) -> dict[str, Tensor]:
+    own = model.state_dict()
+    given = _unwrapped(state, own, origin)
+    if huggingface.origin_of(model) and set(given) != set(own):
+        return huggingface.in_own_names(model, given)
+    return given
 
 
 def _unwrapped(state: Mapping[str, Tensor], own: Mapping[str, Tensor], origin: str) -> dict[str, Tensor]:
@@ -59,8 +58,8 @@ def own_preprocessing(model: nn.Module) -> Preprocessing | None:
 
 def head_size(model: nn.Module, state: Mapping[str, Tensor], origin: str) -> int:
     """How many classes the weights have. The model may have been built for any number."""
-    key = _keys(model, _last_layer(_heads(model)[0]))[0]
-    given = _unwrapped(state, model.state_dict(), origin)
+    key = keys_of(model, last_layers(model)[:1])[0]
+    given = _in_own_names(model, state, origin)
     if key not in given:
         raise UserError(
             f"The weights in {origin} do not fit this model: they have no {key}. Name their model."
@@ -86,9 +85,14 @@ def load_weights(
     `classes` are the weights' and the data's, if both are known.
     """
     own = model.state_dict()
-    given = _unwrapped(state, own, origin)
-    layers = [last for head in _heads(model) for last in _last_layer(head)]
-    head = _keys(model, layers) if may_renew_head else []
+    given = _in_own_names(model, state, origin)
+    head = keys_of(model, last_layers(model)) if may_renew_head else []
+    if extra := _of_pretraining(given, own, head):
+        log.info("Not loaded from %s, since only its pretraining needed them: %s.", origin, some(extra, 3))
+        given = {key: value for key, value in given.items() if key not in extra}
+    _fit_position_embeddings(model, given)
+    if may_renew_head:  # Only training makes sense of other bands.
+        _fit_bands(model, given)
     for key in own:
         if key.endswith("num_batches_tracked"):  # Old files predate it.
             given.setdefault(key, own[key])
@@ -122,16 +126,52 @@ def load_weights(
     return keeps_head
 
 
-def freeze_all_but_head(model: nn.Module) -> nn.Module:
-    """Running statistics are frozen too."""
-    head = _keys(model, _heads(model))
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(name in head)
-    for module in model.modules():
-        if getattr(module, "track_running_stats", False):
-            module.register_forward_pre_hook(_use_running_statistics)
-    return model
+def _of_pretraining(given: Mapping[str, Tensor], own: Mapping[str, Tensor], head: list[str]) -> list[str]:
+    """A self-supervised model's decoder or projection: a part that this one lacks, or has its head for.
+
+    Any other extra key may be a deeper model's, and is a misfit.
+    """
+    parts = {key.partition(".")[0] for key in own}
+    in_place_of_head = tuple(key.rpartition(".")[0] + "." for key in head if key not in given)
+    return [
+        key
+        for key in given
+        if key not in own
+        if key.startswith(in_place_of_head)
+        or ((part := key.partition(".")[0]) not in parts and _OF_PRETRAINING.search(part))
+    ]
 
 
-def _use_running_statistics(module: nn.Module, _inputs: object) -> None:
-    module.training = False
+def _fit_bands(model: nn.Module, given: dict[str, Tensor]) -> None:
+    """In place, as timm does for its own downloads."""
+    own = model.state_dict()
+    convolutions = (name for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d))
+    if (key := f"{next(convolutions, '')}.weight") in given:
+        bands = own[key].shape[1]
+        if given[key].shape[1:2] == (3,) and bands not in (1, 3):
+            given[key] = given[key].repeat(1, math.ceil(bands / 3), 1, 1)[:, :bands] * (3 / bands)
+            log.info("The first convolution's weights for red, green and blue now go round %d bands.", bands)
+
+
+def _fit_position_embeddings(model: Any, given: dict[str, Tensor]) -> None:
+    """In place, for one of timm's ViTs at another size."""
+    own = model.state_dict()
+    grid = getattr(getattr(model, "patch_embed", None), "grid_size", None)
+    if grid and "pos_embed" in given and "pos_embed" in own and given["pos_embed"].dim() == 3:
+        tokens = own["pos_embed"].shape[1] - math.prod(grid)
+        patches = given["pos_embed"].shape[1] - tokens
+        if patches != math.prod(grid) and math.isqrt(max(patches, 1)) ** 2 == patches:
+            resample = import_extra("timm.layers", "timm").resample_abs_pos_embed
+            given["pos_embed"] = resample(given["pos_embed"], list(grid), num_prefix_tokens=tokens)
+            log.info("The position embeddings are resampled to %dx%d patches.", *grid)
+
+
+def weights_hash(*state_dicts: Mapping[str, Tensor]) -> str:
+    """Of names, shapes and bits, so the same on any device and in any memory layout."""
+    digest = hashlib.sha256()
+    for weights in state_dicts:
+        for name, value in sorted(weights.items()):
+            digest.update(f"{name} {value.dtype} {tuple(value.shape)}".encode())
+            flat = value.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+            digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -2,7 +2,7 @@
 
 import shlex
 
-from ddp_suite.reports.scores import describe_score, headline_metrics
+from ddp_suite.reports.scores import describe_score, headline_metrics, remark_on_chance
 from ddp_suite.runs import outputs
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.logs import log
@@ -12,17 +12,16 @@ from ddp_suite.runs.sweep import SweepFolder
 
 def announce(folder: RunFolder, result: Result, was_done: bool = False) -> None:
     if was_done:
-        log.info("This run has already finished. To train it further, raise trainer.epochs.")
+        further = " To train it further, raise trainer.epochs." if result["steps"] else ""
+        log.info("This run has already finished.%s", further)
     if result["status"] == "finished":
-        log.info(
-            "Finished after %d steps. The best weights are from epoch %d.",
-            result["steps"],
-            result["best_epoch"],
-        )
+        log.info("%s", _describe_end(result))
         for split, score in (("Val", result["val"]), ("Test", result["test"])):
             if score:
                 names = dict.fromkeys([*headline_metrics(result), "top5_accuracy"])
                 log.info("%s: %s", split, describe_score(score, names))
+        if remark := remark_on_chance(result):
+            log.warning("This run %s", remark)
     elif result["status"] == "interrupted":
         command = f"ddp-suite train {shlex.quote(f'resume={folder.path}')}"
         log.info(
@@ -33,6 +32,13 @@ def announce(folder: RunFolder, result: Result, was_done: bool = False) -> None:
     else:
         log.error("The run %s: %s", result["status"], result["error"])
     log.info("Folder: %s", shlex.quote(str(folder.path)))
+
+
+def _describe_end(result: Result) -> str:
+    if not result["steps"]:
+        return "Finished."
+    best = f"from epoch {result['best_epoch']}" if result["best_epoch"] else "the probe's"
+    return f"Finished after {result['steps']} steps. The best weights are {best}."
 
 
 def announce_sweep(sweep: SweepFolder, runs: list[RunFolder], status: str, draws: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from ddp_suite.errors import some
 from ddp_suite.reports.comparison import USED, Comparison
 from ddp_suite.reports.rows import Row
+from ddp_suite.reports.scores import remark_on_chance
 from ddp_suite.reports.tables import ranking
 from ddp_suite.runs.config import is_under
 from ddp_suite.runs.logs import format_table, printable
@@ -111,6 +112,11 @@ def notes(comparison: Comparison) -> list[str]:
     ]
     if partly := [i for i, row in enumerate(rows) if 0 < len(row.scored(comparison.figure)) < len(row.runs)]:
         found.append(f"For {_numbers(partly)}: only the runs that finished are counted, which may flatter.")
+    for index, row in enumerate(rows):
+        remarks = [remark for run in row.runs if (remark := remark_on_chance(run.result))]
+        found += [
+            f"{'A run of ' if len(row.runs) > 1 else ''}#{index + 1} {remark}" for remark in remarks[:1]
+        ]
     if same := [_numbers([twin - 1, *indices]) for twin, indices in twins.items() if twin]:
         found.append(f"The same weights: {'; '.join(same[:5])}.")
     return [*found, *_differences_in_use(rows), *_machine_effect(comparison)]

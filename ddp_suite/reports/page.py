@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from ddp_suite.data.labels import as_text
@@ -17,6 +16,7 @@ from ddp_suite.reports.conclusion import answer, notes
 from ddp_suite.reports.predictions import Predictions
 from ddp_suite.reports.rows import Row, RunSummary
 from ddp_suite.reports.tables import figure_columns
+from ddp_suite.reports.templates import rendered
 from ddp_suite.runs import outputs
 from ddp_suite.runs.files import read_csv, write_file
 from ddp_suite.runs.logs import log
@@ -44,8 +44,8 @@ def _render(comparison: Comparison, folder: Path, scratch: Path) -> str:
     if len(runs) == 1:
         pictures.pop(f"Speed against {comparison.metric}", None)  # It would be one dot.
     pictures = own.pop("pictures", {}) | pictures
-    source = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
-    html: str = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
+    return rendered(
+        "report.html",
         comparison=comparison,
         answer=answer(comparison),
         notes=notes(comparison),
@@ -56,7 +56,6 @@ def _render(comparison: Comparison, folder: Path, scratch: Path) -> str:
         by_class=_f1_by_class(comparison),
         **own,
     )
-    return html
 
 
 def _f1_by_class(comparison: Comparison) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """Metrics as text. An accuracy is shown as a percentage, and any other as it is."""
 
+import math
 from collections.abc import Iterable
 
 from ddp_suite.runs.records import Metrics, Result, main_metric
@@ -28,3 +29,29 @@ def headline_metrics(result: Result) -> list[str]:
     """The task's main metric, and the one that picks the best epoch."""
     names = [main_metric(result), (result.get("monitor") or "").partition("_")[2]]
     return [name for name in dict.fromkeys(names) if name not in ("", "loss")]
+
+
+def remark_on_chance(result: Result) -> str | None:
+    """The rest of a sentence about a finished run whose best or last weights do no better than a guess."""
+    if result["status"] != "finished" or not (best := result["val"] or result["test"]):
+        return None
+    last = {
+        key.removeprefix("val_"): own[-1] for key, own in result["history"].items() if own and "val_" in key
+    }
+    if figure := _at_chance(best, best["count"], len(result["classes"])):
+        remedy = "Check the labels" + (
+            ", and try a lower optimizer.lr or more epochs." if result["steps"] else "."
+        )
+        return f"ended at chance ({figure}). {remedy}"
+    if figure := _at_chance(last, best["count"], len(result["classes"])):
+        return f"fell to chance by its last epoch ({figure}). Try a lower optimizer.lr."
+    return None
+
+
+def _at_chance(metrics: Metrics, images: int, classes: int) -> str | None:
+    """Within two standard errors of a guess's score, and on few images within a quarter of the way to 1."""
+    for name, guess in (("balanced_accuracy", 1 / classes), ("auc", 0.5)):
+        if (value := metrics.get(name)) is not None:
+            margin = min(2 * math.sqrt(guess * (1 - guess) / images), (1 - guess) / 4)
+            return describe(metrics, [name]) if value <= guess + margin else None
+    return None

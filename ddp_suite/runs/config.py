@@ -7,7 +7,7 @@ from ddp_suite.runs.credentials import holds_secret
 
 Config = dict[str, Any]
 
-GROUPS = ("backend", "sync", "model", "dataset", "augment", "task", "loss", "optimizer", "scheduler")
+GROUPS = ("backend", "sync", "model", "adapt", "dataset", "augment", "task", "loss", "optimizer", "scheduler")
 SECTIONS = (*GROUPS, "callbacks", "trainer", "loader", "mlflow", "sweep")
 SETTINGS = (*SECTIONS, "seed", "resume", "weights")
 """The top-level keys that a command reads. The user may add others, for interpolations to refer to."""

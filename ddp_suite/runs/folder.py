@@ -58,6 +58,15 @@ class RunFolder:
         """How far the run has been sent to MLflow."""
         return self.path / "mlflow.json"
 
+    @property
+    def classifier_stamp(self) -> Path:
+        """Which weights the packed classifier has."""
+        return self.path / "classifier" / "weights_hash.txt"
+
+    def has_current_classifier(self) -> bool:
+        stamp = self.classifier_stamp
+        return stamp.is_file() and stamp.read_text(errors="replace") == self.read_result().get("weights_hash")
+
     def checkpoint(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.pt"
 

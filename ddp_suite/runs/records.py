@@ -23,6 +23,7 @@ class Record(TypedDict, total=False):
     whole: bool
     provisional: bool
     ranks: list[Metrics]
+    probed: bool
 
 
 class BackendUsed(TypedDict):
@@ -72,6 +73,11 @@ class Result(TypedDict, total=False):
     seen_at_start: str
     preprocessing: dict[str, Any]
     parameters: int
+    trainable_parameters: int
+    architecture: str
+    auto_lr: float | None
+    probe_penalty: float | None
+    temperature: float
     train: Metrics | None
     val: Metrics | None
     test: Metrics | None

@@ -20,6 +20,12 @@ _CURRENT = {"format_version": FORMAT_VERSION}
 _METER_SCALE = 2**40
 _FOLDER = "ddp_suite.data.folder"
 _OWN_FORMATS = (_FOLDER, "ddp_suite.data.webdataset", "ddp_suite.data.parquet", "ddp_suite.data.arrays")
+_FULL = {
+    "_target_": "ddp_suite.training.Full",
+    "probe_first": False,
+    "penalty": None,
+    "keep_statistics": False,
+}
 _DATASETS = "ddp_suite.data.torch_datasets"
 
 
@@ -51,6 +57,8 @@ def _config_of_format_2(stored: Config, classes: Callable[[], list[str]]) -> Con
     stored = _read_and_cut_as_it_was(_without_idle_folder_keys(stored), classes)
     if stored.get("from_code"):
         stored = _without_digests_of_reprs(stored)
+    else:
+        stored = stored | {"adapt": dict(_FULL), "choices": stored["choices"] | {"adapt": "full"}}
     # Its secrets still serve this process, unless the user has given new ones.
     return concealed(stored, keep=os.environ.setdefault)
 

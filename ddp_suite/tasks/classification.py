@@ -5,6 +5,7 @@ from torch.nn import functional
 
 from ddp_suite.data.loader import Batch
 from ddp_suite.tasks import metrics
+from ddp_suite.tasks.calibration import fit_temperature, tempered_confidence
 from ddp_suite.tasks.task import Task
 
 _MOST_PROBABILITIES = 2**27  # Half a GiB, which rank 0 would have to gather in every epoch.
@@ -35,12 +36,18 @@ class Classification(Task):
         predictions = {"labels": logits.argmax(dim=1)}
         if self._has_top5:
             predictions["in_top5"] = (logits.topk(5).indices == targets[:, None]).any(dim=1)
-        probabilities = self.probabilities(logits)
-        predictions["confidence"] = probabilities.amax(dim=1)
+        predictions["confidence"] = self.confidences(logits).amax(dim=1)
         predictions["loss"] = functional.cross_entropy(logits, targets, reduction="none")
         if self._has_auc or self.metrics:
-            predictions["probabilities"] = probabilities
+            predictions["probabilities"] = self.probabilities(logits)
         return functional.cross_entropy(logits, targets, reduction="sum"), predictions
+
+    def calibrate(self, predictions: dict[str, Tensor], targets: Tensor) -> None:
+        """Only of our own softmax, whose logarithm gives the logits back."""
+        if self.needs_logits and {"probabilities", "confidence"} <= set(predictions):
+            probabilities = predictions["probabilities"]
+            self.confidence_temperature = fit_temperature(probabilities, targets)
+            predictions["confidence"] = tempered_confidence(probabilities, self.confidence_temperature)
 
     def score(self, predictions: dict[str, Tensor], targets: Tensor) -> dict[str, float]:
         labels = predictions["labels"].numpy()

@@ -28,6 +28,8 @@ class Task(nn.Module):
     """Those of `training_step`'s values that a monitor can name."""
     is_multilabel = False
     """Whether its targets are rows of 0 and 1, and not class numbers."""
+    confidence_temperature = 1.0
+    """The logits are divided by it for a confidence, and for nothing else."""
     _is_set_up = False
 
     def setup(self, classes: list[str], loss: Loss, metrics: Mapping[str, Metric], images: int) -> None:
@@ -76,6 +78,10 @@ class Task(nn.Module):
     def probabilities(self, logits: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def confidences(self, logits: Tensor) -> Tensor:
+        """The probabilities that users are given."""
+        return self.probabilities(logits / self.confidence_temperature)
+
     def evaluation_step(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The batch's summed loss, and what `score` needs to know of each image.
 
@@ -94,7 +100,7 @@ class Task(nn.Module):
 
     def prediction_table(self, logits: Tensor, runners_up: int) -> dict[str, list[object]]:
         """The columns that `predict` writes for a batch: by default each image's likeliest classes."""
-        top = self.probabilities(logits).cpu().topk(min(1 + runners_up, len(self.classes)))
+        top = self.confidences(logits).cpu().topk(min(1 + runners_up, len(self.classes)))
         columns: dict[str, list[object]] = {}
         for place, (labels, shares) in enumerate(zip(top.indices.T, top.values.T, strict=True), 1):
             suffix = f"_{place}" if place > 1 else ""

@@ -17,7 +17,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ddp_suite.runs.credentials import hide_credentials
-from ddp_suite.runs.files import read_json
+from ddp_suite.runs.files import read_json, write_json
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.logs import log
 from ddp_suite.tracking.destination import Destination
@@ -27,6 +27,7 @@ class BackgroundSender:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._owner = 0
+        self.has_sent_again = False
         self.crash: str | None = None
         """Why the process ended by itself, known after `finish`."""
 
@@ -57,6 +58,12 @@ class BackgroundSender:
         }
         with suppress(OSError):
             self._process.stdin.write(json.dumps(request).encode() + b"\n")
+
+    def send_again(self, run: RunFolder, destination: Destination) -> None:
+        """A run that has ended, and now has more to send."""
+        write_json(run.delivery_file, read_json(run.delivery_file) | {"sent": None})
+        self.follow(run.path, destination)
+        self.has_sent_again = True
 
     def finish(self) -> None:
         """Wait for the rest to be sent. The process itself gives up after `mlflow.wait_seconds`."""
@@ -92,12 +99,14 @@ def finish_tracking(sender: BackgroundSender, folders: Sequence[RunFolder], dest
     if not (destination.enabled and folders):
         return
     if causes := {folder: cause for folder in folders if (cause := undelivered(folder))}:
-        paths = shlex.join(str(folder.path) for folder in causes)
+        words = [str(folder.path) for folder in causes]
+        if destination.register_as and len(causes) == 1:
+            words.append(f"mlflow.register_as={destination.register_as}")
         cause = next(iter(causes.values()))
         log.warning(
             "MLflow does not have everything: %s\nNothing is lost. Send it with: ddp-suite upload %s",
             sender.crash or cause,
-            paths,
+            shlex.join(words),
         )
     else:
         log.info("MLflow: %s", destination.how_to_view())

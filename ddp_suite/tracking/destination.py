@@ -14,6 +14,7 @@ from pydantic import NonNegativeFloat
 
 from ddp_suite.errors import UserError
 from ddp_suite.runs.credentials import hide_credentials
+from ddp_suite.runs.folder import RunFolder
 
 URI_VARIABLE = "MLFLOW_TRACKING_URI"
 _SQLITE = "sqlite:///"
@@ -89,6 +90,16 @@ class Destination:
     wait_seconds: NonNegativeFloat = 30
     experiment_id: str | None = None
     run_id: str | None = None
+
+    @property
+    def wants_model(self) -> bool:
+        return bool(self.log_model or self.register_as)
+
+    def asks_more_of(self, finished: RunFolder) -> bool:
+        """Whether it wants a model, or a name for it, that the run was not asked for."""
+        had = finished.read_config()["mlflow"]
+        is_named_anew = self.register_as not in (None, had.get("register_as"))
+        return is_named_anew or (self.log_model and not (had.get("log_model") or had.get("register_as")))
 
     @property
     def uri(self) -> str:

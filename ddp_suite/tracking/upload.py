@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ddp_suite.checking import settings
 from ddp_suite.errors import JobError, UserError
+from ddp_suite.runs.files import read_json
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.logs import log
 from ddp_suite.runs.sweep import SweepFolder
@@ -24,16 +25,18 @@ _CREDENTIALS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD")
 
 
 def upload_runs(runs: list[RunFolder], values: dict[str, str]) -> None:
-    """`values` may hold `mlflow.tracking_uri` and `mlflow.experiment`."""
+    """`values` may hold `mlflow.tracking_uri`, `mlflow.experiment` and `mlflow.register_as`."""
     failures = 0
     sweeps = set()
     # Read now: MLflow exports the address of each store that it has been sent to.
     named = values.get("mlflow.tracking_uri") or os.environ.get(URI_VARIABLE)
+    name = values.get("mlflow.register_as")
     for run in runs:
         try:
             run.close_if_abandoned()
             run.warn_of_lost_records()
-            store = Store(_destination(run, named, values.get("mlflow.experiment")))
+            destination = _destination(run, named, values.get("mlflow.experiment"))
+            store = Store(replace(destination, register_as=name or destination.register_as))
             is_whole = sender.open_sender(run.path, store).send()
             if (sweep := SweepFolder.around(run)) and sweep not in sweeps:
                 sender.SweepSender(sweep, store).send()
@@ -45,6 +48,12 @@ def upload_runs(runs: list[RunFolder], values: dict[str, str]) -> None:
             log.info(
                 "Sent %s%s: %s", run.path, "" if is_whole else ", so far", store.destination.how_to_view()
             )
+            if name:
+                log.info(
+                    "Model: runs:/%s/classifier, registered as %s",
+                    read_json(run.delivery_file)["run_id"],
+                    name,
+                )
     if failures:
         raise JobError(f"{failures} of {len(runs)} runs were not sent. Sending again does no harm.")
 

@@ -1,6 +1,7 @@
 """The loop, gradient sync, schedules, metrics and checkpoints."""
 
 from ddp_suite.tasks.loss import BinaryCrossEntropy, CrossEntropy
+from ddp_suite.training.adapt import Full, Lora, Probe
 from ddp_suite.training.callback import Callback
 from ddp_suite.training.exact import ExactSync
 from ddp_suite.training.schedules import constant, cosine, exponential, one_cycle, step
@@ -14,6 +15,9 @@ __all__ = [
     "CrossEntropy",
     "DdpSync",
     "ExactSync",
+    "Full",
+    "Lora",
+    "Probe",
     "Trainer",
     "constant",
     "cosine",

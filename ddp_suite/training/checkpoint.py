@@ -1,6 +1,5 @@
 """Checkpoint files: tensors and plain values only, so that loading one runs no code."""
 
-import hashlib
 import io
 import json
 import pickle
@@ -64,6 +63,8 @@ class Checkpoint(TypedDict, total=False):
     seen: Tensor
     seen_at_start: str
     precision: str
+    architecture: str
+    temperature: float
     record: Record
     training: TrainingState
 
@@ -178,7 +179,7 @@ def load_any_weights(path: Path) -> Checkpoint:
     if path.suffix == ".safetensors":
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-        is_our_export = set(metadata) - {"thresholds"} == {"classes", "preprocessing"}
+        is_our_export = set(metadata) - {"thresholds", "temperature"} == {"classes", "preprocessing"}
         details = {key: json.loads(text) for key, text in metadata.items() if is_our_export}
         if "thresholds" in details:
             details["task"] = {"thresholds": torch.tensor(details.pop("thresholds"))}
@@ -196,14 +197,3 @@ def load_any_weights(path: Path) -> Checkpoint:
         f"{path} holds no state dict, alone or under `model` or `state_dict`. A whole model that was "
         "pickled is not loaded, because that could run code."
     )
-
-
-def weights_hash(*state_dicts: Weights) -> str:
-    """Of names, shapes and bits, so the same on any device and in any memory layout."""
-    digest = hashlib.sha256()
-    for weights in state_dicts:
-        for name, value in sorted(weights.items()):
-            digest.update(f"{name} {value.dtype} {tuple(value.shape)}".encode())
-            flat = value.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
-            digest.update(flat.view(torch.uint8).numpy().data)
-    return digest.hexdigest()

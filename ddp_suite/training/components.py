@@ -26,10 +26,13 @@ from ddp_suite.data.to_device import to_device
 from ddp_suite.errors import UserError, some
 from ddp_suite.launch.world import World
 from ddp_suite.models.export import example_input
+from ddp_suite.models.heads import NoLinearHead, trial_features
+from ddp_suite.models.huggingface import origin_of
 from ddp_suite.models.trial import in_working_layout, try_model
 from ddp_suite.runs.job import Job
-from ddp_suite.tasks import Metric, Task
+from ddp_suite.tasks import Classification, Metric, MultiLabel, Task
 from ddp_suite.tasks.task import Loss
+from ddp_suite.training.adapt import Adaptation, Full
 from ddp_suite.training.callback import Callback, Monitoring, check_hooks
 from ddp_suite.training.checkpoint import Checkpoint
 from ddp_suite.training.optimizers import OptimizerFactory, task_parameters
@@ -54,6 +57,9 @@ class Components:
     settings: TrainerSettings
     seed: int
     ancestry: Ancestry = field(default_factory=lambda: Ancestry.of(Checkpoint()))
+    adapt: Adaptation = field(default_factory=Full)
+    auto_lr: float | None = None
+    """The rate that `optimizer.lr=auto` stands for."""
 
     @cached_property
     def seen(self) -> Tensor:
@@ -64,7 +70,17 @@ class Components:
 
     @property
     def parameter_count(self) -> int:
-        return sum(parameter.numel() for parameter in self.model.parameters())
+        """Of the model that is saved."""
+        return sum(own.numel() for name, own in self.model.named_parameters() if not self.adapt.adds(name))
+
+    @property
+    def architecture(self) -> str | None:
+        origin = origin_of(self.model)
+        return origin.architecture if origin else None
+
+    def plain_model(self) -> nn.Module:
+        """A copy, for the weights that are scored and saved."""
+        return self.adapt.plain(copy.deepcopy(self.model))
 
     @property
     def higher_is_better(self) -> dict[str, bool]:
@@ -149,7 +165,7 @@ class Components:
     def load_weights(self, checkpoint: Checkpoint) -> None:
         """To resume from it. Under weight averaging, the ones that train are not its `model`."""
         self.model.load_state_dict(checkpoint["training"].get("model", checkpoint["model"]))
-        self.task.load_state_dict(checkpoint.get("task", self.task.state_dict()))
+        load_task(self.task, checkpoint)
         self.ancestry.seen = listed_in(checkpoint)
 
     def check(self, job: Job, backend: Backend, ranks: int) -> None:
@@ -161,7 +177,9 @@ class Components:
         intensity = try_model(
             self.model, self.data.preprocessing, len(self.data.classes), backend, own_logits
         )
-        backend.auto_is_fp32 = intensity < backend.hardware.least_intensity_for_16_bits
+        if self.adapt.probes and not job.has_checkpoint:
+            self._check_probe()
+        backend.fit_precision_to(intensity)
         if job.has_checkpoint and job.earlier["backend"]:
             backend.auto_is_fp32 = job.earlier["backend"]["precision"] == "fp32"
         if backend.sync_batchnorm and ranks > 1:
@@ -176,6 +194,18 @@ class Components:
             check_hooks(f"callbacks.{name}", callback)
             if isinstance(callback, Monitoring):
                 self.check_monitor(f"callbacks.{name}.monitor", callback.monitor, not callback.picks_best)
+
+    def _check_probe(self) -> None:
+        """Fine-tuning does without one that cannot be."""
+        try:
+            if not isinstance(self.task, Classification | MultiLabel):
+                raise NoLinearHead("the task is neither a Classification nor a MultiLabel")
+            trial_features(self.plain_model(), example_input(self.data.preprocessing), len(self.data.classes))
+        except NoLinearHead as error:
+            if not self.adapt.takes_steps:
+                raise UserError(f"adapt=probe cannot work, since {error}. Use adapt=full.") from None
+            log.info("No probe comes first, since %s.", error)
+            self.adapt.probe_first = False
 
     def _freeze_what_gets_no_gradient(self, runtime: Runtime) -> None:
         """Weight decay would wear down a teacher that runs under `no_grad`, and DDP would wait for it."""
@@ -199,6 +229,11 @@ def trainer_settings(job: Job) -> TrainerSettings:
     if job.config["weights"]:
         section["eval_at_start"] = True
     return settings(TrainerSettings, "trainer", section)
+
+
+def load_task(task: Task, checkpoint: Checkpoint) -> None:
+    task.load_state_dict(checkpoint.get("task", task.state_dict()))
+    task.confidence_temperature = checkpoint.get("temperature", 1.0)
 
 
 def seed_initial_weights(seed: int) -> None:

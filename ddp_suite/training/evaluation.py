@@ -75,14 +75,26 @@ def forward_passes(
         yield micro_batch.samples, task.logits(output), batch.targets
 
 
-@torch.no_grad()
 def score(
     model: nn.Module, task: Task, passes: EvalLoader, runtime: Runtime, calibrates: bool = False
 ) -> Score:
-    """`model` is the same on every rank. Every rank gets the metrics, and what the task has calibrated."""
+    """`model` is the same on every rank."""
+    outputs = forward_passes(model, task, passes, runtime)
+    return score_logits(task, passes.micro_batches, outputs, runtime, calibrates)
+
+
+@torch.no_grad()
+def score_logits(
+    task: Task,
+    batches: list[MicroBatch],
+    outputs: Iterator[tuple[Indices, Tensor, Tensor]],
+    runtime: Runtime,
+    calibrates: bool,
+) -> Score:
+    """From this rank's part of a split. Every rank gets the metrics, and what the task has calibrated."""
     world = runtime.world
-    own = _Predictions(passes.micro_batches)
-    for _, logits, targets in forward_passes(model, task, passes, runtime):
+    own = _Predictions(batches)
+    for _, logits, targets in outputs:
         own.add(targets, *task.evaluation_step(logits, targets))
     found = Score({})
     if ranks := world.gather(own.on_host()):
@@ -93,7 +105,8 @@ def score(
             )
     if calibrates and type(task).calibrate is not Task.calibrate:
         runtime.broadcast(task.buffers())
-    return replace(found, metrics=world.broadcast(found.metrics))
+    metrics, task.confidence_temperature = world.broadcast((found.metrics, task.confidence_temperature))
+    return replace(found, metrics=metrics)
 
 
 class _Predictions:
@@ -172,7 +185,7 @@ class Evaluator:
     def __init__(self, components: Components, runtime: Runtime) -> None:
         self._runtime = runtime
         self._task = components.task
-        self._model = runtime.place(copy.deepcopy(components.model)).eval().requires_grad_(False)
+        self._model = runtime.place(components.plain_model()).eval().requires_grad_(False)
         batch_size = components.settings.evaluation_batch_size(
             components.order(runtime.world.size).batch_size
         )

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ddp_suite.errors import UserError, import_extra, some, suggest
+from ddp_suite.models.huggingface import origin_of
 
 Group = dict[str, Any]
 Named = dict[str, nn.Parameter]
@@ -208,7 +209,7 @@ def layers_above(model: nn.Module) -> dict[str, int]:
     else:
         layers = dict.fromkeys(dict(model.named_parameters(recurse=False)), 0)
         number = -1
-        for prefix, block in _blocks(model, ""):
+        for prefix, block in _blocks(model, "", opens_all=bool(origin_of(model))):
             own = dict(block.named_parameters(prefix))
             number += any(parameter.dim() > 1 for parameter in own.values())  # A norm joins the layer before.
             layers |= dict.fromkeys(own, max(number, 0))
@@ -216,14 +217,15 @@ def layers_above(model: nn.Module) -> dict[str, int]:
     return {name: last - layer for name, layer in layers.items()}
 
 
-def _blocks(model: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    """Its parts in the order of their definition, with containers opened."""
+def _blocks(model: nn.Module, prefix: str, opens_all: bool) -> Iterator[tuple[str, nn.Module]]:
+    """Its parts in the order of their definition, with containers opened. transformers nests them deeply."""
     for name, part in model.named_children():
         is_container = isinstance(part, nn.Sequential | nn.ModuleList | nn.ModuleDict)
         holds_one = any(
             isinstance(inner, nn.Sequential | nn.ModuleList) and len(inner) > 2 for inner in part.children()
         )
-        if is_container or (holds_one and not prefix):
-            yield from _blocks(part, f"{prefix}{name}.")
+        holds_list = opens_all and any(isinstance(inner, nn.ModuleList) for inner in part.modules())
+        if is_container or holds_list or (holds_one and not prefix):
+            yield from _blocks(part, f"{prefix}{name}.", opens_all)
         else:
             yield prefix + name, part

@@ -72,6 +72,11 @@ class Timetable:
 
     settings: TrainerSettings
     steps_per_epoch: int
+    takes_steps: bool = True
+
+    @property
+    def epochs(self) -> int:
+        return self.settings.epochs if self.takes_steps else 0
 
     @property
     def total_steps(self) -> int:
@@ -83,7 +88,7 @@ class Timetable:
 
     @property
     def _planned_steps(self) -> int:
-        return self.settings.epochs * self.steps_per_epoch
+        return self.epochs * self.steps_per_epoch
 
     def epoch_of(self, step: int) -> int:
         return -(-step // self.steps_per_epoch)

@@ -12,8 +12,9 @@ from ddp_suite.data.identity import NO_IDENTITIES, Identities
 from ddp_suite.data.settings import DatasetSettings
 from ddp_suite.data.torch_images import TorchImages
 from ddp_suite.errors import UserError
+from ddp_suite.models.weights import weights_hash
 from ddp_suite.runs.job import Job
-from ddp_suite.training.checkpoint import Checkpoint, weights_hash
+from ddp_suite.training.checkpoint import Checkpoint
 
 
 @dataclass

@@ -143,7 +143,7 @@ def describe_run(components: Components, runtime: Runtime) -> Result:
     data = components.data
     order = components.order(ranks)
     picker = components.best_picker
-    return {
+    described: Result = {
         "world_size": ranks,
         "backend": runtime.describe(),
         "classes": data.classes,
@@ -151,6 +151,8 @@ def describe_run(components: Components, runtime: Runtime) -> Result:
         "steps_per_epoch": order.steps_per_epoch,
         "micro_batch_size": -(-order.batch_size // components.micro_batches_per_step(ranks)),
         "parameters": components.parameter_count,
+        "trainable_parameters": components.adapt.trainable_count(components.model),
+        "auto_lr": components.auto_lr,
         "preprocessing": data.preprocessing.as_dict(),
         **_fingerprints(components),
         "seen_at_start": data.source.account.seen_at_start,
@@ -162,6 +164,7 @@ def describe_run(components: Components, runtime: Runtime) -> Result:
         "folded_fingerprint": data.source.account.folded_fingerprint,
         "folded_content_fingerprint": data.source.account.folded_content_fingerprint,
     }
+    return described | {"architecture": components.architecture} if components.architecture else described
 
 
 def describe_setting(config: Config, components: Components, backend: Backend, runtime: Runtime) -> str:
@@ -170,8 +173,6 @@ def describe_setting(config: Config, components: Components, backend: Backend, r
     data = components.data
     ranks = runtime.world.size
     height, width = data.preprocessing.shape
-    order = components.order(ranks)
-    passes = components.micro_batches_per_step(ranks)
     lines = {
         "Backend": textwrap.wrap(
             backend.name + (f", chosen by auto ({backend.reason})" if backend.reason else ""), 90
@@ -190,14 +191,26 @@ def describe_setting(config: Config, components: Components, backend: Backend, r
             f"{len(data.classes)} classes",
             f"{data.preprocessing.channels}x{height}x{width}",
         ],
-        "Model": [
-            f"{model_name(config)}, {components.parameter_count:,} parameters",
-            f"global batch {order.batch_size}, {passes} forward passes a step",
-            f"sync {choices['sync']}",
-            f"{components.settings.epochs} epochs of {order.steps_per_epoch} steps",
-        ],
+        "Model": _describe_model(config, components, ranks),
     }
     backend_line, device_line, data_line, model_line = (
         wrapped(f"{title}: ", parts, " " if title == "Backend" else " | ") for title, parts in lines.items()
     )
     return "\n".join([backend_line, device_line, data_line, *data.account(), model_line])
+
+
+def _describe_model(config: Config, components: Components, ranks: int) -> list[str]:
+    count = components.parameter_count
+    trainable = components.adapt.trainable_count(components.model)
+    share = "all" if trainable == count else f"{trainable:,}"
+    size = f"{model_name(config)}, {count:,} parameters, {share} trainable"
+    if not components.adapt.takes_steps:
+        return [size, "a linear probe, so there are no steps"]
+    order = components.order(ranks)
+    return [
+        size,
+        *([f"lr {components.auto_lr:g}, chosen by auto"] if components.auto_lr else []),
+        f"global batch {order.batch_size}, {components.micro_batches_per_step(ranks)} forward passes a step",
+        f"sync {config['choices']['sync']}",
+        f"{components.settings.epochs} epochs of {order.steps_per_epoch} steps",
+    ]

@@ -1,10 +1,8 @@
 """The training loop."""
 
 import numbers
-import signal
-import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,8 +19,9 @@ from ddp_suite.data.order import MicroBatch
 from ddp_suite.data.preprocessing import Preprocessing
 from ddp_suite.data.randomness import Indices
 from ddp_suite.errors import JobError, UserError
-from ddp_suite.launch.signals import StopRequest
+from ddp_suite.launch.signals import Interrupted
 from ddp_suite.launch.watchdog import Sign
+from ddp_suite.models.weights import weights_hash
 from ddp_suite.runs.config import Config
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.logs import log
@@ -31,7 +30,7 @@ from ddp_suite.runs.records import Kind, Metrics, Record, Result, blank_result
 from ddp_suite.tasks import Task
 from ddp_suite.training.added_groups import refuse_groups_on_one_rank
 from ddp_suite.training.callback import Callback, is_passive
-from ddp_suite.training.checkpoint import Checkpoint, TrainingState, Weights, loadable, weights_hash
+from ddp_suite.training.checkpoint import Checkpoint, TrainingState, Weights, loadable
 from ddp_suite.training.checkpointer import Checkpointer
 from ddp_suite.training.components import Components
 from ddp_suite.training.evaluation import Diverged, Evaluator, Score, as_metrics
@@ -39,6 +38,7 @@ from ddp_suite.training.heartbeat import Heartbeat, RankStatus, Throughput
 from ddp_suite.training.learner import Learner
 from ddp_suite.training.optimizers import learning_rates
 from ddp_suite.training.predictions import write_predictions
+from ddp_suite.training.probe import FittedProbe
 from ddp_suite.training.progress import Meter, Progress, Timetable
 from ddp_suite.training.recorder import Recorder
 
@@ -53,15 +53,10 @@ class Run:
     config: Config
     result: Result = field(default_factory=blank_result)
     resumed_state: TrainingState | None = None
-    stop: StopRequest = field(default_factory=StopRequest)
-    started: float = field(default_factory=time.monotonic)
-    """When the clock of `trainer.time_limit` began."""
-
-
-class _Interrupted(Exception):
-    def __init__(self, number: int) -> None:
-        self.signal = number
-        self.cause = "trainer.time_limit" if number == signal.SIGALRM else signal.Signals(number).name
+    stop_signal: Callable[[], int] = lambda: 0
+    """The signal that asks this rank to stop, which is SIGALRM after `trainer.time_limit`."""
+    probe: FittedProbe | None = None
+    """If it has just given the model its head."""
 
 
 class Trainer:
@@ -74,8 +69,10 @@ class Trainer:
         self._world = runtime.world
         self._run = run
         state = run.resumed_state
-        self._timetable = Timetable(self._settings, components.order(self._world.size).steps_per_epoch)
+        steps_per_epoch = components.order(self._world.size).steps_per_epoch
+        self._timetable = Timetable(self._settings, steps_per_epoch, components.adapt.takes_steps)
         self._progress = Progress.from_state(state["progress"]) if state else Progress()
+        self._progress.elapsed += run.probe.seconds if run.probe else 0
         self._evaluator = Evaluator(components, runtime)
         self._learner = Learner(components, runtime, state)
         self._heartbeat = Heartbeat(self._world, self.step)
@@ -146,7 +143,7 @@ class Trainer:
 
     @property
     def total_epochs(self) -> int:
-        return self._settings.epochs
+        return self._timetable.epochs
 
     @property
     def result(self) -> Result:
@@ -211,9 +208,8 @@ class Trainer:
             with self._evaluator.keeping_workers():
                 self._train()
                 self._test()
-            # A signal that came too late to interrupt this run must still stop its sweep.
-            outcome = Outcome(signal=max(self._world.all_gather(self._run.stop.signal)))
-        except _Interrupted as stop:
+            outcome = Outcome()
+        except Interrupted as stop:
             outcome = Outcome("interrupted", f"Stopped by {stop.cause} at step {self.step}.", stop.signal)
         except Diverged as error:
             outcome = Outcome("diverged", f"{error}. Try a lower optimizer.lr, or trainer.clip_grad_norm.")
@@ -245,7 +241,10 @@ class Trainer:
             self._learner.restore_added_groups(self._run.resumed_state)
 
     def _train(self) -> None:
-        if self.step == 0 and self._settings.eval_at_start:
+        if self._run.probe:
+            details = Record(whole=True, provisional=False, probed=True)
+            self._record("epoch", 0, as_metrics(self._validate()), details)
+        elif self.step == 0 and self._settings.eval_at_start:
             self._record("epoch", 0, as_metrics(self._validate()))
         micro_batches = self._components.micro_batches(self._world, self.step, self.total_steps)
         with closing(self._components.training_loader(self._runtime).batches(micro_batches)) as batches:
@@ -294,13 +293,12 @@ class Trainer:
 
     def _exchange_status(self) -> list[RankStatus]:
         self._checkpointer.check()
-        is_out_of_time = time.monotonic() - self._run.started > self._settings.time_limit_seconds()
         seconds = self._learner.stopwatch.read()
         own = RankStatus(
             *self._learner.read_meter(),
             seconds=seconds,
             peak_memory_mib=self._runtime.peak_memory_mib(),
-            signal=self._run.stop.signal or (int(signal.SIGALRM) if is_out_of_time else 0),
+            signal=self._run.stop_signal(),
             wants_checkpoint=self._checkpointer.is_overdue(),
         )
         statuses = self._heartbeat.beat(self.step, own)
@@ -336,7 +334,7 @@ class Trainer:
         number = max(status.signal for status in statuses)
         if number and self.step < self.total_steps:
             self._save_last_if_behind()
-            raise _Interrupted(number)
+            raise Interrupted(number)
 
     def _close_epoch(self, epoch: int, is_whole: bool) -> None:
         """A score that only a stop has called for is provisional.
@@ -370,6 +368,12 @@ class Trainer:
     def _validate(self) -> dict[str, Score]:
         self._adopt_latest()
         splits = ("val", "test") if self._settings.eval_split == "test" else ("val",)
+        return self._score(*splits)
+
+    def _score(self, *splits: str) -> dict[str, Score]:
+        """Until the first step, a probe's scores hold."""
+        if self._run.probe and not self.step:
+            return {split: found for split, found in self._run.probe.scores.items() if split in splits}
         return self._evaluator.score(*splits)
 
     def _test(self) -> None:
@@ -379,12 +383,13 @@ class Trainer:
             self.task.load_state_dict(best["task"])
         self._runtime.broadcast(self.task.state_dict().values())
         self._evaluator.adopt(best.get("model"), self.step)
-        scores = self.final_scores = self._evaluator.score("val", "test")
+        scores = self.final_scores = self._score("val", "test")
         self._heartbeat.share_peak_memory(self._runtime.peak_memory_mib())
         write_predictions(self.folder, scores, self._components.data, self.task)
         self._record("final", self._progress.epochs, as_metrics(scores))
         self.result["val"] = scores["val"].metrics if "val" in scores else None
         self.result["test"] = scores["test"].metrics if "test" in scores else None
+        self.result["temperature"] = self.task.confidence_temperature
         self.result["best_epoch"] = best.get("epoch", self._progress.epochs)
         if self._world.is_leader:
             scored = best.get("model") or self._evaluator.weights
@@ -398,6 +403,12 @@ class Trainer:
         figures = Result(checkpoint_step=self._checkpointer.written_step)
         if speed := self._heartbeat.steady.images_per_second:
             figures |= {"images_per_second": speed, "peak_memory_mib": self._heartbeat.peak_memory_mib}
+        elif self._run.probe and not self.total_steps:
+            speed_of_features = self._run.probe.images_per_second
+            figures |= {
+                "images_per_second": speed_of_features,
+                "peak_memory_mib": self._heartbeat.peak_memory_mib,
+            }
         return figures
 
     def _save_last_if_behind(self) -> None:
@@ -416,7 +427,8 @@ class Trainer:
 
     def _checkpoint(self) -> Checkpoint:
         data = self._components.data
-        return {
+        architecture = self._components.architecture
+        checkpoint: Checkpoint = {
             "model": self._evaluator.weights if self._evaluator.step == self.step else self._scored_weights(),
             "task": self.task.state_dict(),
             "classes": data.classes,
@@ -429,14 +441,16 @@ class Trainer:
             "precision": self._runtime.precision,
             "step": self.step,
             "epoch": self._progress.epochs,
+            "temperature": self.task.confidence_temperature,
         }
+        return checkpoint | {"architecture": architecture} if architecture else checkpoint
 
     def _training_state(self) -> TrainingState:
         state = self._learner.state_dict()
         state["progress"] = self._progress.state_dict()
         state["callbacks"] = self._callback_states()
         trained = self.model.state_dict()
-        if any(callback.scored_weights(trained) is not trained for callback in self._callbacks.values()):
+        if self._as_scored(trained) is not trained:
             state["model"] = trained
         return state
 
@@ -457,10 +471,13 @@ class Trainer:
         }
 
     def _scored_weights(self) -> Weights:
-        weights = self.model.state_dict()
+        weights = self._as_scored(self.model.state_dict())
+        return weights | self._run.probe.head if self._run.probe and not self.step else weights
+
+    def _as_scored(self, weights: Weights) -> Weights:
         for callback in self._callbacks.values():
             weights = callback.scored_weights(weights)
-        return weights
+        return self._components.adapt.merged(weights)
 
     def _call(self, hook: str, *records: Record) -> None:
         # Where no other rank waits for it, a callback may compute for as long as it likes.

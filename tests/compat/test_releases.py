@@ -153,6 +153,10 @@ def test_recipes_and_command_lines_resolve_to_the_same_values(release, tmp_path)
     for job, config in old.items():
         if config["choices"]["experiment"] == "compare_backends":  # It let BatchNorm's batch differ too.
             del config["sync"], config["choices"]["sync"]
+        if config["choices"]["experiment"] == "finetune":  # Its rate took a ViT to chance.
+            config["optimizer"] |= {"lr": "auto"} if config["choices"]["optimizer"] == "adamw" else {}
+            if config["choices"]["model"] == "timm":
+                del config["choices"]["model"], config["model"]["_target_"]
         assert_keeps(new[job], config)
 
 

@@ -192,8 +192,9 @@ def test_weights_for_colour_lose_no_band_unless_told_to(tmp_path):
         data.Source("ab", data.FileImages(paths, [0, 1])),
         data.Preprocessing(8, (0,) * 3, (1,) * 3),
     )
-    with pytest.raises(UserError, match=r"4 bands.*dataset\.channels=3"):
-        prepared(source, for_colour)
+    assert prepared(source, for_colour).channels == 4
+    with pytest.raises(UserError, match="4 bands, but the weights take 1"):
+        prepared(source, data.Preprocessing(8, (0,), (1,)))
     assert prepared(source, for_colour, channels=3).channels == 3
 
 

@@ -64,10 +64,12 @@ def test_every_recipe_runs(shell, name):
         "~callbacks.checkpoints",
         "backend.nproc=1",
     ]
-    small += ["dataset.root=photos"] if "imagenet" in name or name == "finetune" else ["dataset=digits"]
+    small += (
+        ["dataset.root=photos"] if "imagenet" in name or name in ("finetune", "probe") else ["dataset=digits"]
+    )
     small += ["dataset.folds=2"] * (name == "cross_validate")
     small += ["seed=1"] * ("seed" in swept) + ["hydra.sweeper.n_trials=2"] * (name == "search_lr")
-    small += ["model.pretrained=false"] * (name == "finetune")
+    small += ["model.pretrained=false"] * (name in ("finetune", "probe"))
     small += ["model.depth=18"] * (name in ("ablate_skip", "cifar10_resnet50", "imagenet_resnet50"))
     shell.run("train", *small)
     runs = runs_in(shell.folder / "all")

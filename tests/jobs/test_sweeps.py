@@ -216,7 +216,8 @@ def test_a_job_reads_no_other_jobs_config(tmp_path, monkeypatch):
         Job({"seed": n, "task": {}, "choices": {}}, RunFolder(tmp_path / f"new{n}"), "") for n in range(20)
     ]
     for number, job in enumerate(jobs):
-        RunFolder(tmp_path / str(number)).write_config(job.config | {"seed": float(number), "weights": None})
+        stored = job.config | {"seed": float(number), "weights": None, "format_version": 2}
+        RunFolder(tmp_path / str(number)).write_config(stored)
     sweep.index_earlier_runs("launch")
     read_config = RunFolder.read_config
     monkeypatch.setattr(RunFolder, "read_config", lambda run: read.append(run) or read_config(run))

@@ -98,7 +98,8 @@ def test_predictions_are_the_models_and_text_stays_text(shell, trained, moved):
     header, *found = rows(shell.folder / "out/p.csv")
     assert header == ["path", "label", "confidence", "label_2", "confidence_2", "label_3", "confidence_3"]
     names = [name if name.startswith("plain") else f"'{name}" for name in CLASSES]
-    for row, file, shares in zip(found, files, logits_by_hand(trained, files)[1].softmax(1), strict=True):
+    tempered = logits_by_hand(trained, files)[1] / trained.result["temperature"]
+    for row, file, shares in zip(found, files, tempered.softmax(1), strict=True):
         assert row[0] == f"'{file.relative_to(shell.folder)}"
         assert row[1::2] == [names[label] for label in shares.argsort(descending=True)]
         assert list(map(float, row[2::2])) == pytest.approx(sorted(shares.tolist(), reverse=True), abs=1e-5)

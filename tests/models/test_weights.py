@@ -212,3 +212,41 @@ def test_further_keys_reach_timm():
     assert model(torch.zeros(1, 3, 32, 48)).shape == (1, 3)
     with pytest.raises(UserError, match=r"no setting model\.drop_pth_rate .* drop_path_rate"):
         ModelBuilder.of(section | {"drop_pth_rate": 0.1})(3, 3, None, False)
+
+
+def test_a_vits_file_loads_at_another_size_as_timms_own_download_does(tmp_path):
+    timm = pytest.importorskip("timm")
+    safetensors.torch.save_file(
+        state := timm.create_model("test_vit").state_dict(), tmp_path / "vit.safetensors"
+    )
+    overlay = {"file": str(tmp_path / "vit.safetensors")}
+    theirs = timm.create_model(
+        "test_vit", pretrained=True, pretrained_cfg_overlay=overlay, img_size=(32, 64), in_chans=5
+    )
+    load_weights(model := models.timm("test_vit", image_shape=(32, 64), in_channels=5), state, "the file")
+    assert_same_weights(model.state_dict(), theirs.state_dict())
+
+
+def test_only_a_pretraining_heads_extra_keys_are_dropped(caplog, monkeypatch):
+    monkeypatch.setattr("ddp_suite.runs.logs.log.propagate", True)
+    caplog.set_level("INFO", "ddp_suite")
+    model = models.resnet(depth=18, num_classes=3)
+    body = {key: value + 1 for key, value in model.state_dict().items() if not key.startswith("fc.")}
+    extra = dict.fromkeys(["mask_token", "decoder_embed.weight", "fc.0.weight"], torch.zeros(2))
+    load_weights(model, body | extra, "the file")
+    assert (
+        torch.equal(model.conv1.weight, body["conv1.weight"]) and "mask_token, decoder_embed" in caplog.text
+    )
+    for state in (models.resnet(depth=34).state_dict(), body | {"layer5.weight": torch.zeros(2)}):
+        with pytest.raises(UserError, match="not in the model: layer"):
+            load_weights(model, state, "the file")
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [("resnet18.a1_in1", "resnet18.a1_in1k"), ("resnet_18", "resnet18"), ("dinov2", "patch14_dinov2")],
+)
+def test_a_mistyped_name_gets_the_nearest(name, hint):
+    pytest.importorskip("timm")
+    with pytest.raises(UserError, match=hint):
+        models.pretrained(name)

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from ddp_suite.backends import Backend
+from ddp_suite.backends import Backend, CpuGloo
 from ddp_suite.checking import settings
 from ddp_suite.data import Preprocessing, Source
 from ddp_suite.data.builder import DataBuilder
@@ -22,10 +22,12 @@ from ddp_suite.models.imagenet_classes import class_namings
 from ddp_suite.models.trial import try_model
 from ddp_suite.models.weights import head_size, load_weights, own_preprocessing
 from ddp_suite.runs.config import Config
+from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.logs import log
 from ddp_suite.runs.outputs import OVERWRITE_OR_MOVE, Outputs
 from ddp_suite.tasks import Task
 from ddp_suite.training.checkpoint import Checkpoint, find_checkpoint, load_any_weights, load_checkpoint
+from ddp_suite.training.publishing import save_models_later
 
 _ANY_SHAPE = (224, 224)
 _Settings = TypeVar("_Settings", bound="TrainedSettings")
@@ -61,9 +63,11 @@ def trained_model(config: Config, checkpoint: Checkpoint, backend: Backend) -> n
     """The config's model with the checkpoint's weights, which must fit it whole."""
     preprocessing = Preprocessing(**checkpoint["preprocessing"])
     class_count = len(checkpoint["classes"])
-    model = ModelBuilder.of(config["model"])(class_count, preprocessing.channels, preprocessing.shape, True)
+    build = ModelBuilder.of(config["model"], checkpoint.get("architecture"))
+    model = build(class_count, preprocessing.channels, preprocessing.shape, True)
     try_model(model, preprocessing, class_count, backend)
-    load_weights(model, checkpoint["model"], TrainedSettings.of(config).origin(config), may_renew_head=False)
+    origin = TrainedSettings.of({"output": ""} | config).origin(config)
+    load_weights(model, checkpoint["model"], origin, may_renew_head=False)
     return model.eval()
 
 
@@ -75,7 +79,17 @@ def trained_task(config: Config, checkpoint: Checkpoint, images: int) -> Task:
         loss = loss_target(config["loss"]).instantiate(class_counts=dict.fromkeys(classes, 1), image_count=2)
     task.setup(classes, loss, instantiate_metrics(config["task"]), images)
     task.load_state_dict(checkpoint.get("task", {}), strict="loss" in config)
+    task.confidence_temperature = checkpoint.get("temperature", 1.0)
     return task
+
+
+def package_run(run: RunFolder, config: Config) -> None:
+    """For MLflow, after it has finished. `config` builds its model and its task."""
+    checkpoint = load_checkpoint(path := find_checkpoint(run.path))
+    model = trained_model(config | {"checkpoint": str(path)}, checkpoint, CpuGloo(channels_last=False))
+    save_models_later(
+        run, model, trained_task(config, checkpoint, 0), Preprocessing(**checkpoint["preprocessing"])
+    )
 
 
 def checkpoint_of(config: Config, data: tuple[DataBuilder, Source] | None = None) -> Checkpoint:

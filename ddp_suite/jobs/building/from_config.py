@@ -2,7 +2,7 @@
 
 import inspect
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,19 @@ from ddp_suite.data import Source
 from ddp_suite.data.builder import DataBuilder
 from ddp_suite.data.cache import Cache
 from ddp_suite.data.settings import DatasetSettings, LoaderSettings
-from ddp_suite.errors import UserError
+from ddp_suite.errors import UserError, some
 from ddp_suite.jobs.building.model import ModelBuilder, initial_model, starting_weights
 from ddp_suite.jobs.building.targets import Target, find_target
-from ddp_suite.runs.config import Config, flatten
+from ddp_suite.models.freezing import keep_running_statistics
+from ddp_suite.runs.config import Config, flatten, is_under
 from ddp_suite.runs.credentials import revealed
 from ddp_suite.runs.job import Job
+from ddp_suite.runs.logs import log
 from ddp_suite.runs.records import Result
 from ddp_suite.tasks import Metric
 from ddp_suite.tracking.background import BackgroundSender
 from ddp_suite.tracking.destination import Destination
+from ddp_suite.training.adapt import Adaptation
 from ddp_suite.training.components import Components, seed_initial_weights, set_up_task, trainer_settings
 from ddp_suite.training.optimizers import OptimizerFactory
 from ddp_suite.training.schedules import ScheduleSettings
@@ -36,6 +39,7 @@ _NEEDS = {
     "mlflow.register_as": "mlflow.enabled",
 }
 """Each key, and the one that must be on for it to have an effect. `DataBuilder` has those of the data."""
+_OF_STEPS = ("augment", "optimizer", "scheduler", "trainer.epochs", "trainer.max_steps")
 
 
 class ConfigBuilder:
@@ -45,7 +49,12 @@ class ConfigBuilder:
         _refuse_idle_keys(job)
         self._job = job
         self._sender = sender
-        self._optimizer = find_target("optimizer", config["optimizer"], ["params"], OptimizerFactory)
+        self._adapt = find_target("adapt", config["adapt"])
+        self._rate_is_auto = config["optimizer"].get("lr") == "auto"
+        section = config["optimizer"] | ({"lr": 1.0} if self._rate_is_auto else {})  # Until there is a model.
+        self._optimizer = find_target("optimizer", section, ["params"], OptimizerFactory)
+        if self._rate_is_auto and "betas" not in inspect.signature(self._optimizer.function).parameters:
+            raise UserError("optimizer.lr=auto is for Adam and its kin. Give this optimizer a number.")
         self._scheduler = find_target("scheduler", config["scheduler"], ["optimizer"], ScheduleSettings)
         self._sync = find_target("sync", config["sync"])
         self._augment = find_target("augment", config["augment"])
@@ -72,6 +81,8 @@ class ConfigBuilder:
         sync = self._sync.instantiate()
         sync.configure(self.backend)
         sync.micro_batches_per_step(trainer.global_batch_size(ranks), trainer.micro_batch_size, ranks)
+        adapt = self._adapt.instantiate()
+        _check_keys_of_probe(job, adapt)
         augment = self._augment.instantiate()
         metrics = instantiate_metrics(config["task"])
         optimizer = settings(
@@ -87,7 +98,15 @@ class ConfigBuilder:
         source = source or training_source(job, self.data, start)
         seed_initial_weights(seed)
         model, preprocessing = initial_model(job, self._model, self.data, source, start)
-        data = self.data.prepare(source, preprocessing)
+        adapt.prepare(model)
+        is_trained = self._model.is_pretrained or bool(config["weights"])
+        if adapt.keep_statistics and is_trained:
+            keep_running_statistics(model)
+        auto_lr = None
+        if self._rate_is_auto:  # A resumed run's weights are no longer those that set it.
+            auto_lr = job.earlier["auto_lr"] if job.has_checkpoint else adapt.adam_rate(model, is_trained)
+            optimizer = replace(optimizer, make=partial(optimizer.make, lr=auto_lr))
+        data = self.data.prepare(source, preprocessing, reads_once=not adapt.takes_steps)
         task = self._task.instantiate(num_classes=len(data.classes))
         loss = self._loss.instantiate(class_counts=data.class_counts(), image_count=len(source.train))
         set_up_task(task, loss, metrics, data)
@@ -104,6 +123,8 @@ class ConfigBuilder:
             trainer,
             seed,
             Ancestry.of(start),
+            adapt,
+            auto_lr,
         )
         components.check(job, self.backend, ranks)
         return components
@@ -120,6 +141,15 @@ def _refuse_idle_keys(job: Job) -> None:
             raise UserError(
                 f"{key} has no effect with {switch}={values.get(switch)}. Set that, or leave it out."
             )
+
+
+def _check_keys_of_probe(job: Job, adapt: Adaptation) -> None:
+    if adapt.penalty and not adapt.probes and "adapt.penalty" in job.typed:
+        raise UserError(
+            "adapt.penalty has no effect, since there is no probe. Add adapt=probe, or leave it out."
+        )
+    if not adapt.takes_steps and (unused := sorted(key for key in job.typed if is_under(key, _OF_STEPS))):
+        log.warning("A probe takes no steps, so it has no use for %s.", some(unused))
 
 
 def instantiate_backend(section: Config) -> Backend:

@@ -17,7 +17,7 @@ from ddp_suite.runs.job import Job
 from ddp_suite.runs.logs import log
 from ddp_suite.training.checkpoint import Checkpoint, Weights, find_checkpoint, load_any_weights
 
-_OFFERED = ("num_classes", "in_channels", "image_size", "image_shape", "has_weights")
+_OFFERED = ("num_classes", "in_channels", "image_size", "image_shape", "has_weights", "stored_architecture")
 _PASS_NUM_CLASSES_ON = ("torchvision.", "timm.")
 IMAGENET_CLASSES = 1000
 
@@ -25,10 +25,12 @@ IMAGENET_CLASSES = 1000
 @dataclass(frozen=True)
 class ModelBuilder:
     target: Target
+    architecture: str | None = None
+    """What a run has stored of a model whose layers its config does not name."""
 
     @classmethod
-    def of(cls, section: Config) -> "ModelBuilder":
-        return cls(find_target("model", section, _OFFERED))
+    def of(cls, section: Config, architecture: str | None = None) -> "ModelBuilder":
+        return cls(find_target("model", section, _OFFERED), architecture)
 
     @property
     def is_pretrained(self) -> bool:
@@ -68,6 +70,7 @@ class ModelBuilder:
             image_size=min(shape) if shape else None,
             image_shape=shape,
             has_weights=has_weights,
+            stored_architecture=self.architecture,
         )
         if not isinstance(model, nn.Module):
             raise UserError(f"model._target_ must return a torch.nn.Module, not {type(model).__name__}.")
@@ -111,16 +114,20 @@ def initial_model(
     class_count = len(source.classes)
     if job.has_checkpoint:
         preprocessing = data.preprocessing(source, Preprocessing(**job.earlier["preprocessing"]), True)
+        build = replace(build, architecture=job.earlier.get("architecture"))
         return build.to_fit(None, class_count, preprocessing)
     path = find_checkpoint(Path(job.config["weights"])) if job.config["weights"] else None
     stored = found.get("preprocessing")
     if stored:
-        model, preprocessing = build.to_fit(
-            None, class_count, data.preprocessing(source, Preprocessing(**stored))
-        )
+        preprocessing = data.preprocessing(source, Preprocessing(**stored))
+        model, preprocessing = build.to_fit(None, class_count, preprocessing)
     elif build.is_pretrained:  # It is built first, since it may bring its own preprocessing.
         model = build(class_count, 3, data.settings.shape, bool(path) and build.can_skip_download)
         preprocessing = data.preprocessing(source, own_preprocessing(model))
+        if preprocessing.channels not in (1, 3):
+            for_colour = model
+            model = build(class_count, preprocessing.channels, preprocessing.shape, True)
+            load_weights(model, for_colour.state_dict(), "the pretrained model")
     else:
         preprocessing = data.preprocessing(source, None)
         are_channels_fixed = data.settings.channels or preprocessing.from_dataset == "float"

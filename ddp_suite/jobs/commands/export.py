@@ -26,9 +26,9 @@ def export(typed: list[str]) -> int:
     model = trained_model(config, checkpoint, CpuGloo(channels_last=False))
     found = checkpoint.get("task", {})
     thresholds = found["thresholds"].tolist() if "thresholds" in found else None
-    bundle = ModelBundle(
-        model, Preprocessing(**checkpoint["preprocessing"]), checkpoint["classes"], thresholds
-    )
+    preprocessing = Preprocessing(**checkpoint["preprocessing"])
+    temperature = checkpoint.get("temperature", 1.0)
+    bundle = ModelBundle(model, preprocessing, checkpoint["classes"], thresholds, temperature)
     with outputs.writing():
         save(bundle, output)
     log.info("Wrote %s. Its metadata holds the classes and the preprocessing.", output)

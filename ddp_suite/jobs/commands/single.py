@@ -63,7 +63,26 @@ def train_job(job: Job, process: Process) -> tuple[Job, Outcome]:
     job, outcome = run_job(job, train_runner, process)
     if is_leader and not outcome.is_finished:  # Rank 0 may have had no chance to write it.
         job.folder.close_if_abandoned(outcome)
+    if is_leader and job.is_done and destination.asks_more_of(job.folder):
+        _send_model_of_finished_run(job, process, destination)
     return job, outcome
+
+
+def _send_model_of_finished_run(job: Job, process: Process, destination: Destination) -> None:
+    import torch
+
+    from ddp_suite.jobs.building.from_checkpoint import package_run
+    from ddp_suite.jobs.ranks.agreement import job_timeout
+
+    def package() -> None:
+        torch.set_num_threads(1)  # A thread pool would hang in a fork.
+        package_run(job.folder, job.config)
+
+    if not destination.enabled:
+        raise UserError("The model cannot go to MLflow with mlflow.enabled=False. Add mlflow.enabled=true.")
+    if not job.folder.has_current_classifier():
+        in_child(package, job_timeout(job))  # A sweep forks more ranks, so this process must run no model.
+    process.sender.send_again(job.folder, destination)
 
 
 def failure(outcome: Outcome) -> JobFailed:
@@ -187,11 +206,12 @@ class SingleRun:
         if isinstance(self._end, JobError):
             raise self._end
         job, outcome = self._end
-        if process.placement.is_leader and job.is_done:
-            announce(job.folder, job.earlier, was_done=True)
-        elif process.placement.is_leader and outcome.status != "refused":
+        if process.placement.is_leader and outcome.status != "refused":
             destination = settings(Destination, "mlflow", job.config["mlflow"])
-            finish_tracking(process.sender, [job.folder], destination)
+            if job.is_done:
+                announce(job.folder, job.earlier, was_done=True)
+            if not job.is_done or process.sender.has_sent_again:
+                finish_tracking(process.sender, [job.folder], destination)
         return outcome.exit_status
 
 

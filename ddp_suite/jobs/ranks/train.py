@@ -1,8 +1,10 @@
 """What one rank does in a training job."""
 
+import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
 from ddp_suite.backends import Backend
 from ddp_suite.backends.runtime import Runtime
@@ -12,7 +14,7 @@ from ddp_suite.errors import UserError, some
 from ddp_suite.jobs.process import Process
 from ddp_suite.jobs.ranks.rank import Runner
 from ddp_suite.launch import elastic
-from ddp_suite.launch.signals import StopRequest
+from ddp_suite.launch.signals import Interrupted, StopRequest
 from ddp_suite.reports.announce import announce
 from ddp_suite.runs.job import Job
 from ddp_suite.runs.logs import JobLog
@@ -21,6 +23,7 @@ from ddp_suite.runs.records import Result
 from ddp_suite.training import checkpointer, startup
 from ddp_suite.training.checkpoint import Checkpoint
 from ddp_suite.training.components import Components
+from ddp_suite.training.probe import fit_probe
 from ddp_suite.training.trainer import Run, Trainer
 
 
@@ -38,6 +41,7 @@ class TrainRunner(Runner):
         self.backend = backend
         self.data = data
         self._build = build
+        self._started = time.monotonic() - (time.time() - job.started)
         self._folder_lock = ExitStack()  # Not a `with` block: a failure is recorded before it is let go.
         self._open_result: Result | None = None
         """From when the folder says `running` until the outcome is written."""
@@ -70,18 +74,39 @@ class TrainRunner(Runner):
         self._open_result = result
         run_id = runtime.world.broadcast(result["id"])
         elastic.remember(job.key, elastic.RunNote(str(job.folder.path), run_id))
-        started = time.monotonic() - (time.time() - job.started)
-        run = Run(
-            job.folder, job.config, result, checkpoint["training"] if checkpoint else None, stop, started
-        )
-        self._trainer = Trainer(self._components, runtime, run)
-        outcome = self._trainer.fit()
-        self._trainer.end(outcome)
+        outcome, result = self._train(runtime, result, checkpoint, partial(self._stop_signal, stop))
         self._open_result = None
         with self._folder_lock:
             if runtime.world.is_leader:
-                announce(job.folder, self._trainer.result)
+                announce(job.folder, result)
         return outcome
+
+    def _train(
+        self, runtime: Runtime, result: Result, checkpoint: Checkpoint | None, stop_signal: Callable[[], int]
+    ) -> tuple[Outcome, Result]:
+        """A probe comes before the `Trainer`, whose optimizer and callbacks may copy the weights."""
+        job = self._job
+        probe = None
+        if self._components.adapt.probes and not checkpoint:
+            try:
+                probe = fit_probe(self._components, runtime, stop_signal)
+            except Interrupted as stop:
+                outcome = Outcome("interrupted", f"Stopped by {stop.cause} during the probe.", stop.signal)
+                if runtime.world.is_leader:
+                    job.folder.write_outcome(outcome, result)
+                return outcome, result | outcome.as_result()
+            result["probe_penalty"] = probe.penalty
+        state = checkpoint["training"] if checkpoint else None
+        self._trainer = Trainer(
+            self._components, runtime, Run(job.folder, job.config, result, state, stop_signal, probe)
+        )
+        outcome = self._trainer.fit()
+        self._trainer.end(outcome)
+        return outcome, self._trainer.result
+
+    def _stop_signal(self, stop: StopRequest) -> int:
+        is_out_of_time = time.monotonic() - self._started > self._components.settings.time_limit_seconds()
+        return stop.signal or (int(signal.SIGALRM) if is_out_of_time else 0)
 
     def record_failure(self, failure: Outcome) -> None:
         folder = self._job.folder

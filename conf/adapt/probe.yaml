@@ -1,0 +1,1 @@
+_target_: ddp_suite.training.Probe

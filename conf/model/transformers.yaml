@@ -1,0 +1,4 @@
+_target_: ddp_suite.models.transformers
+name: ???
+pretrained: true
+freeze: false
