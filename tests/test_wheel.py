@@ -70,10 +70,13 @@ def test_every_command_works(installed, user):
     run("export", "checkpoint=sweep/0", "output=model.safetensors")
     run("bench", "loader", *job, *QUIET, "bench.seconds=0.1", "hydra.run.dir=bench")
     assert "Passed" in run("verify", *job)
+    run("audit", *job, "output=audit")
     run("report", "sweep")
     run("upload", "sweep", "bench", "mlflow.tracking_uri=other.db")
     made = ["scores/per_class.csv", "labels.csv", "model.safetensors", "bench/bench.png", "sweep/report.html"]
-    assert [name for name in (*made, "other.db") if not (user.folder / name).exists()] == []
+    assert [
+        name for name in (*made, "other.db", "audit/audit.html") if not (user.folder / name).exists()
+    ] == []
 
 
 def test_the_manuals_own_model_callback_and_recipe_work_on_two_ranks(installed, user):

@@ -93,7 +93,9 @@ class EarlyStopping(Monitoring):
 
     @passive
     def on_record(self, trainer: Trainer, record: Record) -> None:
-        if (merit := _merit(trainer, record, self.monitor)) is None or record["provisional"]:
+        merit = _merit(trainer, record, self.monitor)
+        # A fine-tune may need longer than the patience to get back to its probe's loss.
+        if merit is None or record["provisional"] or record.get("probed"):
             return
         if merit > self._best + self.min_delta:
             self._best = merit

@@ -3,6 +3,7 @@
 import copy
 import threading
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +14,22 @@ from ddp_suite.models.outputs import logits_of
 
 
 def heads(model: nn.Module) -> list[nn.Module]:
-    """timm names it (two, if the model is distilled). Otherwise it is the last layer."""
+    """Two, if the model is distilled. Where no library tells, it is the last layer."""
     named = model.get_classifier() if hasattr(model, "get_classifier") else None  # type: ignore[operator]
     found = [head for head in (named if isinstance(named, tuple) else [named]) if isinstance(head, nn.Module)]
-    return found or _last_layer(model)
+    return found or _heads_of_transformers(model) or _last_layer(model)
+
+
+def _heads_of_transformers(model: Any) -> list[nn.Module]:
+    """Its parts beside the backbone that end in an output for each label."""
+    if not hasattr(model, "base_model_prefix"):
+        return []
+    return [
+        part
+        for part in model.children()
+        if part is not model.base_model
+        if [getattr(last, "out_features", None) for last in _last_layer(part)] == [model.config.num_labels]
+    ]
 
 
 def last_layers(model: nn.Module) -> list[nn.Module]:

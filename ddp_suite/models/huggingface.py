@@ -2,7 +2,9 @@
 
 import inspect
 import json
+import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,6 +20,8 @@ from ddp_suite.data.preprocessing import Preprocessing
 from ddp_suite.errors import UserError, import_extra, nearest, some, suggest
 from ddp_suite.models.heads import freeze_all_but_head, heads, keys_of
 
+log = logging.getLogger(__name__)
+_CLASSIFIER = "ForImageClassification"
 _WELL_KNOWN = (
     *(f"facebook/dinov2-{size}" for size in ("small", "base", "large", "giant")),
     *(f"facebook/convnext-{size}-224" for size in ("tiny", "small", "base", "large")),
@@ -67,12 +71,14 @@ def transformers(
         name = os.path.expanduser(name)  # noqa: PTH111  # A Path would respell a hub name.
         with _fetching(name):
             config = library.AutoConfig.from_pretrained(name, **_NO_CODE)
+        config = _without_text_tower(config)
         _refuse_other_kinds(config, name)
         with _fetching(name):
             processor = library.AutoImageProcessor.from_pretrained(name, **_NO_CODE)
         preprocessing, is_bgr = _preprocessing(processor)
-    _refuse_other_kinds(config, name)
     _set_options(config, options, name)
+    _refuse_other_kinds(config, name)
+    config._attn_implementation = config._experts_implementation = None  # They could name code to download.
     labels = [config.id2label[number] for number in range(config.num_labels)]
     config.num_labels = num_classes or config.num_labels
     if pretrained and not has_weights:
@@ -93,7 +99,7 @@ def transformers(
 
 
 def _library() -> Any:
-    os.environ.setdefault("USE_HUB_KERNELS", "0")  # Or a config could name code to download.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # Or its layers may download theirs.
     library = import_extra("transformers", "transformers")
     library.logging.set_verbosity_error()  # It would report each new head as missing weights.
     library.logging.disable_progress_bar()
@@ -126,9 +132,16 @@ def _vision_part(config: Any) -> Any:
     return getattr(config, "vision_config", None) or config
 
 
+def _without_text_tower(config: Any) -> Any:
+    """The classifier that transformers has for CLIP and its kin would discard their trained pooling."""
+    is_classifier = any(_CLASSIFIER in name for name in config.architectures or ())
+    return config if is_classifier else _vision_part(config)
+
+
 def _refuse_other_kinds(config: Any, name: str) -> None:
-    if config.model_type.startswith("timm"):
-        raise UserError(f"{name} is one of timm's. Use model=timm model.name={name.rpartition('/')[2]}.")
+    """Also one that wraps another library's model, which would then be built from its arguments."""
+    if re.search(r'"model_type": "timm', json.dumps(config.to_dict(), default=str)):
+        raise UserError(f"{name} wraps one of timm's models. Use model=timm with that one's name.")
     if not hasattr(_vision_part(config), "num_channels") or getattr(config, "backbone_config", None):
         raise UserError(f"{name} is a {config.model_type} model, which is no image classifier or backbone.")
 
@@ -184,7 +197,7 @@ def _not_loaded(report: dict[str, Any]) -> set[str]:
     return {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
 
 
-def in_own_names(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def in_own_names(model: Any, state: Mapping[str, Tensor], origin: str) -> dict[str, Tensor]:
     """transformers renames weights as it loads them, since files keep the names of earlier versions."""
     is_pooled = isinstance(model, _PooledClassifier)
     inner = model.backbone if is_pooled else model
@@ -194,11 +207,19 @@ def in_own_names(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     with torch.random.fork_rng([]):
         loaded, report = _load(type(inner), None, inner.config, state_dict=rest)
     new = _not_loaded(report)
+    kinds = {re.sub(r"\d+", "", key) for key in loaded.state_dict()}
+    unused = sorted(report["unexpected_keys"])
+    if deeper := [key for key in unused if any(kind.endswith(re.sub(r"\d+", "", key)) for kind in kinds)]:
+        raise UserError(
+            f"The weights in {origin} do not fit this model (not in the model: {some(deeper, 3)})."
+        )
+    if unused:
+        log.info("Not loaded from %s, since the classifier has no such part: %s.", origin, some(unused, 3))
     return {prefix + key: value for key, value in loaded.state_dict().items() if key not in new} | head
 
 
 def _with_head(model: Any) -> Any:
-    return model if type(model).__name__.endswith("Classification") else _PooledClassifier(model)
+    return model if _CLASSIFIER in type(model).__name__ else _PooledClassifier(model)
 
 
 class _PooledClassifier(nn.Module):
@@ -224,9 +245,17 @@ def _adapt_call(
 ) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
     """So that it takes RGB images of any size."""
     inner = model.backbone if isinstance(model, _PooledClassifier) else model
-    takers = (inner.forward, inner.base_model.forward)
-    if any("interpolate_pos_encoding" in inspect.signature(each).parameters for each in takers):
+    if any(
+        "interpolate_pos_encoding" in inspect.signature(each.forward).parameters
+        for each in (inner, *inner.children())
+    ):
         keywords = {"interpolate_pos_encoding": True} | keywords
+    if (
+        "noise" in inspect.signature(inner.forward).parameters
+    ):  # A masked autoencoder would shuffle by chance.
+        count, _, height, width = arguments[0].shape
+        patches = (height // inner.config.patch_size) * (width // inner.config.patch_size)
+        keywords = {"noise": torch.arange(patches, device=arguments[0].device).expand(count, -1)} | keywords
     return ((arguments[0].flip(1),) if is_bgr else arguments), keywords
 
 

@@ -24,7 +24,7 @@ def _in_own_names(model: nn.Module, state: Mapping[str, Tensor], origin: str) ->
     own = model.state_dict()
     given = _unwrapped(state, own, origin)
     if huggingface.origin_of(model) and set(given) != set(own):
-        return huggingface.in_own_names(model, given)
+        return huggingface.in_own_names(model, given, origin)
     return given
 
 

@@ -86,9 +86,10 @@ def _continued_run(job: Job, wait_seconds: float = 2) -> Job:
     has_checkpoint = bool(folder.resumable_checkpoints())
     if not earlier and (has_checkpoint or folder.checkpoint("best").exists()):
         raise UserError(f"Cannot resume {folder.path}: result.json is gone. Start a new run with weights=.")
-    if earlier.get("steps") or has_checkpoint:
+    is_finished = earlier.get("status") == "finished"
+    if earlier.get("steps") or has_checkpoint or is_finished:
         _refuse_changes(stored, job.config, earlier)
-    is_done = earlier.get("status") == "finished" and not _is_longer(stored, job.config, earlier)
+    is_done = is_finished and not _is_longer(stored, job.config, earlier)
     if earlier.get("checkpoint_step") is not None and not (has_checkpoint or is_done):
         raise UserError(
             f"Cannot resume {folder.path}: it had reached step {earlier['steps']}, but checkpoints/last.pt "
@@ -144,4 +145,5 @@ def _refuse_changes(stored: Config, config: Config, earlier: Result) -> None:
 
 
 def _is_longer(stored: Config, config: Config, earlier: Result) -> bool:
-    return not earlier["stopped_early"] and any(key in _LENGTH for key in differences(stored, config))
+    can_go_on = bool(earlier["steps"]) and not earlier["stopped_early"]  # A probe takes no steps.
+    return can_go_on and any(key in _LENGTH for key in differences(stored, config))

@@ -14,6 +14,7 @@ from pydantic import NonNegativeFloat
 
 from ddp_suite.errors import UserError
 from ddp_suite.runs.credentials import hide_credentials
+from ddp_suite.runs.files import read_json
 from ddp_suite.runs.folder import RunFolder
 
 URI_VARIABLE = "MLFLOW_TRACKING_URI"
@@ -96,10 +97,13 @@ class Destination:
         return bool(self.log_model or self.register_as)
 
     def asks_more_of(self, finished: RunFolder) -> bool:
-        """Whether it wants a model, or a name for it, that the run was not asked for."""
+        """Whether it wants a model that this store may lack, or lack under this name."""
         had = finished.read_config()["mlflow"]
-        is_named_anew = self.register_as not in (None, had.get("register_as"))
-        return is_named_anew or (self.log_model and not (had.get("log_model") or had.get("register_as")))
+        if self.register_as:
+            is_sent = read_json(finished.delivery_file).get("sent") == finished.ending()
+            is_same = all(getattr(self, key) == had.get(key) for key in ("register_as", "tracking_uri"))
+            return not (is_same and is_sent and (finished.path / "classifier").exists())
+        return self.log_model and not (had.get("log_model") or had.get("register_as"))
 
     @property
     def uri(self) -> str:

@@ -96,6 +96,11 @@ class Lora(Adaptation):
         peft.inject_adapter_in_model(config, model, _ADAPTER)
         for head in heads(model):
             head.requires_grad_()
+        for part in model.modules():
+            if hasattr(
+                part, "qkv_bias_separate"
+            ):  # Or timm's BEiT and EVA read the layer's weight, and skip it.
+                vars(part)["qkv_bias_separate"] = True
 
     def _target_names(self, model: nn.Module) -> list[str]:
         of_head = {layer for head in heads(model) for layer in head.modules()}

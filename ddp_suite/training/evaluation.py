@@ -224,6 +224,7 @@ class Evaluator:
             self._model.load_state_dict(weights)
         own = self.weights
         self._runtime.broadcast(own.values())
+        self._model.train().eval()  # LeViT and its kin keep what they derive from their weights until then.
         values = [*(own[key] for key in self._finite_keys), *self._task.parameters()]
         if not all(are_finite(values)):
             raise Diverged("The weights are no longer finite")

@@ -3,13 +3,14 @@
 import csv
 import json
 import shutil
+import sys
 
 import kit
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from harness import QUIET, TINY
+from harness import QUIET, TINY, examples
 from PIL import Image
 from sklearn import metrics
 from torchvision.transforms import v2
@@ -135,6 +136,24 @@ def test_exports_give_the_checkpoints_logits(shell, trained, moved):
     torch.testing.assert_close(
         safetensors.torch.load_file(shell.folder / "model.safetensors"), trained.weights("best")
     )
+    _the_manuals_lines_give_predicts_answers(shell, moved)
+
+
+def _the_manuals_lines_give_predicts_answers(shell, checkpoint):
+    files = sorted(kit.write_pictures(shell.folder / "new", 2, size=90, noise=120).rglob("*.png"))
+    Image.open(files[0]).resize((300, 410)).save(files[0].with_suffix(".jpg"))
+    (turned := Image.Exif())[0x0112] = 6
+    Image.open(files[1]).resize((200, 90)).save(files[1].with_suffix(".jpg"), exif=turned)
+    (clear := Image.open(files[2])).putalpha(100)
+    clear.save(files[2])
+    Image.open(files[3]).convert("L").save(files[3])
+    shell.run("predict", checkpoint, "input=new", "output=said.csv", "backend.precision=fp32")
+    said = rows(shell.folder / "said.csv")[1:]
+    shell.write(examples("docs/models.md"))
+    output = shell.spawn(sys.executable, "from_onnx.py", *(row[0] for row in said)).wait().output
+    found = [line.split("\t") for line in output.splitlines()[-8:]]
+    assert [label for _, label, _ in found] == [row[1].removeprefix("'") for row in said]
+    assert [float(row[2]) for row in found] == pytest.approx([float(row[2]) for row in said], abs=0.01)
 
 
 @pytest.mark.parametrize(

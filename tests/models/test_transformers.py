@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import json
 import shutil
 from pathlib import Path
 
@@ -70,7 +71,7 @@ def test_a_backbone_gets_a_head_takes_any_size_and_is_built_again_without_its_fo
         "model", num_classes=5, has_weights=True, stored_architecture=model.origin.architecture
     )
     load_weights(again.eval(), model.state_dict(), "the checkpoint", may_renew_head=False)
-    torch.testing.assert_close(logits_of(again(images), 5), logits_of(model(images), 5))
+    assert torch.equal(logits_of(again(images), 5), logits_of(model(images), 5))
 
 
 def test_the_hubs_file_loads_as_weights_though_transformers_has_renamed_them(tmp_path):
@@ -79,6 +80,48 @@ def test_the_hubs_file_loads_as_weights_though_transformers_has_renamed_them(tmp
     assert not load_weights(model, safetensors.torch.load_file(tmp_path / "model.safetensors"), "the file")
     expected = models.transformers(str(tmp_path), num_classes=3).dinov2.state_dict()
     torch.testing.assert_close(model.dinov2.state_dict(), expected)
+    shallow = models.transformers(str(tmp_path), num_classes=3, has_weights=True, num_hidden_layers=1)
+    with pytest.raises(UserError, match="not in the model"):
+        load_weights(shallow, safetensors.torch.load_file(tmp_path / "model.safetensors"), "the file")
+
+
+TOWER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+SIGHT = TOWER | {"image_size": 16, "patch_size": 4}
+
+
+@pytest.mark.parametrize("kind", ["clip", "siglip"])
+def test_a_model_of_images_and_text_is_probed_on_its_own_pooled_output(tmp_path, kind):
+    theirs = kit.write_transformer(tmp_path, kind, headless=True, text_config=TOWER, vision_config=SIGHT)
+    model = models.transformers(str(tmp_path), num_classes=3).eval()
+    images = torch.randn(2, 3, 24, 24)
+    expected = theirs.vision_model(images, interpolate_pos_encoding=True).pooler_output
+    torch.testing.assert_close(trial_features(model, images, 3), expected)
+
+
+def test_both_heads_of_a_distilled_model_are_new_and_probed(tmp_path):
+    kit.write_transformer(tmp_path, "deit", architectures=["DeiTForImageClassificationWithTeacher"], **SIGHT)
+    model = models.transformers(str(tmp_path), num_classes=3, freeze=True)
+    assert Full().trainable_count(model) == 2 * 3 * 17
+    assert trial_features(model, torch.randn(2, 3, 16, 16), 3).shape == (2, 32)
+
+
+def test_a_stored_architecture_cannot_name_code_to_download():
+    def built(config):
+        stored = json.dumps({"config": config, "is_bgr": False})
+        return models.transformers("x", num_classes=2, has_weights=True, stored_architecture=stored)
+
+    model = built(SIGHT | {"model_type": "vit", "attn_implementation": "nobody/nothing"})
+    assert model.config._attn_implementation == "sdpa"
+    with pytest.raises(UserError, match="wraps one of timm's"):
+        built({"model_type": "llava", "vision_config": {"model_type": "timm_wrapper", "num_channels": 3}})
+
+
+def test_lora_reaches_attention_that_reads_its_layers_weight():
+    model = models.timm("beit_base_patch16_224", image_size=32, num_classes=2, depth=1, embed_dim=24)
+    Lora(targets=["*.qkv"]).prepare(model)
+    torch.nn.init.normal_(model.head.weight)
+    model(torch.randn(2, 3, 32, 32)).square().sum().backward()
+    assert model.blocks[0].attn.qkv.lora_B["default"].weight.grad.any()
 
 
 def test_layer_decay_counts_blocks_and_the_rate_goes_by_the_weights_size(tmp_path):

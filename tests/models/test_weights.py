@@ -250,3 +250,26 @@ def test_a_mistyped_name_gets_the_nearest(name, hint):
     pytest.importorskip("timm")
     with pytest.raises(UserError, match=hint):
         models.pretrained(name)
+
+
+class Remembers(kit.PlainNet):
+    """As LeViT does its attention biases."""
+
+    kept = None
+
+    def train(self, mode=True):
+        self.kept = None if mode else self.kept
+        return super().train(mode)
+
+    def forward(self, images):
+        if not self.training and self.kept is None:
+            self.kept = self[-1].bias.detach() * 50
+        return super().forward(images) + (self[-1].bias * 50 if self.training else self.kept)
+
+
+def test_a_model_that_remembers_in_evaluation_mode_is_scored_on_its_latest_weights(fit):
+    run = fit(Remembers())
+    (model := Remembers().eval()).load_state_dict(run.weights())
+    val = kit.patterns().val
+    loss = torch.nn.functional.cross_entropy(model(kit.normalised(val.pixels)), torch.from_numpy(val.labels))
+    assert run.result["history"]["val_loss"][-1] == pytest.approx(loss.item(), rel=1e-4)

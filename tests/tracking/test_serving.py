@@ -4,20 +4,21 @@ import csv
 import json
 import re
 import shlex
+import shutil
 import socket
 import sys
 
 import kit
 import mlflow
 import pytest
-import safetensors.torch
-from harness import BIN, REPOSITORY, TINY, Run, examples, free_port
+from harness import BIN, PLAIN_NET, REPOSITORY, TINY, Run, examples, free_port
 from PIL import Image
 
+from ddp_suite.runs.folder import RunFolder
+
 PAGE = "docs/finetuning.md"
-# In place of the download, and smaller.
-QUICK = ["weights=start.safetensors", "dataset.image_size=32", "trainer.epochs=2", "trainer.batch_size=8"]
-QUICK += ["backend.nproc=1", "backend.precision=fp32", "model.name=test_resnet", "mlflow.wait_seconds=120"]
+QUICK = ["backend.nproc=1", "backend.precision=fp32", "mlflow.wait_seconds=120"]
+IN_PLACE_OF_DOWNLOADS = {"resnet18.a1_in1k": "local-dir:cnn", "facebook/dinov2-small": "vit"}
 
 
 def is_listening(port):
@@ -26,43 +27,47 @@ def is_listening(port):
 
 
 @pytest.mark.slow
-def test_the_page_from_the_table_to_curl(shell):
+def test_the_page_from_the_photos_to_curl(shell):
     timm = pytest.importorskip("timm")
-    safetensors.torch.save_file(
-        timm.create_model("test_resnet").state_dict(), shell.folder / "start.safetensors"
-    )
-    lines, scans = ["file,label,patient"], shell.folder / "scans"
-    scans.mkdir()
-    for number, file in enumerate(
-        sorted(kit.write_photos(shell.folder / "all", 10, size=(90, 70)).rglob("*.png"))[6:]
-    ):
-        Image.open(file).save(scans / f"{number:04}.jpg")
-        lines.append(f"{number:04}.jpg,{file.parent.name},{number // 2}")
-    shell.write(examples(PAGE) | {"scans/labels.csv": "\n".join(lines)})
+    pytest.importorskip("transformers")
+    cnn = timm.create_model("test_resnet")
+    cnn.pretrained_cfg["input_size"] = (3, 32, 32)
+    timm.models._hub.save_for_hf(cnn, shell.folder / "cnn", safe_serialization=True)
+    kit.write_transformer(shell.folder / "vit", "dinov2", headless=True)
+    photos = kit.write_pictures(shell.folder / "photos", 20)
+    Image.open(photos / "c0/0_0_1.png").save(shell.folder / "new.jpg")
     port, page = free_port(), (REPOSITORY / PAGE).read_text()
-    *ours, serve, post = re.findall(r"(?s)```sh\n(.*?)```", page.replace("5001", str(port)))
-    for command in ours:
-        output = shell.run(*shlex.split(command)[1:], *QUICK).output
-    run, env = Run(shell.folder / "outputs/scans"), {"PATH": f"{BIN}:{shell.environment['PATH']}"}
-    assert f"runs:/{run.result['mlflow_run_id']}/classifier, registered as scans" in output
+    for text, own in (IN_PLACE_OF_DOWNLOADS | {"5001": str(port)}).items():
+        page = page.replace(text, own)
+    *ours, serve, post = re.findall(r"(?s)```sh\n(.*?)```", page)
+    audit, compare, fine_tune, register = (shlex.split(command)[1:] for command in ours)
+    shell.run(*audit, *QUICK, "model.name=local-dir:cnn")
+    compared = shell.run(*compare, *QUICK).output
+    assert "Features: 0 computed" in compared and re.search(
+        r"model\.name .* images/s .* parameters", compared
+    )
+    assert "Features: 0 computed" in shell.run(*fine_tune, *QUICK, "trainer.epochs=2").output
+    output = shell.run(*register).output
+    run, env = Run(shell.folder / "outputs/photos"), {"PATH": f"{BIN}:{shell.environment['PATH']}"}
+    assert f"runs:/{run.result['mlflow_run_id']}/classifier, registered as photos" in output
     server = shell.spawn("bash", "-c", serve, env=env)
-    shell.run("predict", "checkpoint=outputs/scans", "input=scans", "output=said.csv")
+    shutil.copy(shell.folder / "new.jpg", photos / "a.jpg")
+    shell.run("predict", "checkpoint=outputs/photos", "input=photos", "output=said.csv")
     said = list(csv.DictReader((shell.folder / "said.csv").open()))
     server.wait_for(lambda: is_listening(port), pause=0.2)
     (answer,) = json.loads(shell.spawn("bash", "-c", post, env={"NO_PROXY": "127.0.0.1"}).wait().output)[
         "predictions"
     ]
-    assert answer == {
-        "label": said[1]["label"],
-        "confidence": pytest.approx(float(said[1]["confidence"]), abs=1e-4),
+    (row,) = (row for row in said if row["path"].endswith("a.jpg"))
+    assert answer == {key: row[key] for key in ("label", "label_2")} | {
+        key: pytest.approx(float(row[key]), abs=1e-4) for key in ("confidence", "confidence_2")
     }
     assert (
-        "Cannot read image 0"
-        in shell.spawn("bash", "-c", post.replace("0001.jpg", "labels.csv")).wait().output
+        "Cannot read image 0" in shell.spawn("bash", "-c", post.replace("new.jpg", "said.csv")).wait().output
     )
     server.kill()
 
-    shell.run("upload", "outputs/scans")
+    shell.run(*register)
     client = mlflow.MlflowClient(f"sqlite:///{shell.folder}/mlflow.db")
     tracked = client.get_run(run.result["mlflow_run_id"])
     (model,), (version,) = (
@@ -91,7 +96,7 @@ def test_the_page_from_the_table_to_curl(shell):
 
 COLLEAGUE = """
 import base64, json, sys
-sys.modules.update(dict.fromkeys(["ddp_suite", "timm", "hydra"]))  # Importing them fails.
+sys.modules.update(dict.fromkeys(["ddp_suite", "timm", "transformers", "hydra"]))  # Importing them fails.
 import mlflow, pandas
 mlflow.set_tracking_uri("sqlite:///mlflow.db")
 model, files = mlflow.pyfunc.load_model(sys.argv[1]), [open(path, "rb").read() for path in sys.argv[2:]]
@@ -116,3 +121,24 @@ def test_a_model_that_cannot_be_traced_costs_a_warning(shell):
     assert "MLflow gets no classifier" in run.output and "Traceback" not in run.output
     assert run.result["status"] == "finished" and len(run.output.splitlines()) < 30
     assert not (run.path / "classifier").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.floors
+def test_a_finished_run_is_registered_by_resuming_it_with_its_own_best_weights(shell):
+    run = shell.train(*TINY, *PLAIN_NET)
+    assert "mlflow.enabled=true" in shell.refuse("train", "resume=run", "mlflow.register_as=late")
+    assert "trust=true" in shell.refuse("upload", "run", "mlflow.register_as=late")
+    job = ["mlflow.enabled=true", "mlflow.register_as=late", "mlflow.wait_seconds=120"]
+    assert "registered as late" in shell.resume(run, *job).output
+    client = mlflow.MlflowClient(f"sqlite:///{shell.folder}/mlflow.db")
+    assert [(v.name, v.run_id) for v in client.search_model_versions()] == [
+        ("late", run.result["mlflow_run_id"])
+    ]
+    assert (run.path / "classifier/weights_hash.txt").read_text() == run.result["weights_hash"]
+    assert not RunFolder(shell.resume(run, "trainer.epochs=5").path).has_current_classifier()
+
+
+def test_the_pages_recipe_for_scans_is_accepted(refusal, shell):
+    shell.write(examples(PAGE))
+    assert re.search("scans.* does not exist|no folder", refusal("experiment=scans"))
