@@ -250,9 +250,8 @@ def _adapt_call(
         for each in (inner, *inner.children())
     ):
         keywords = {"interpolate_pos_encoding": True} | keywords
-    if (
-        "noise" in inspect.signature(inner.forward).parameters
-    ):  # A masked autoencoder would shuffle by chance.
+    # A masked autoencoder would shuffle its patches by chance.
+    if "noise" in inspect.signature(inner.forward).parameters:
         count, _, height, width = arguments[0].shape
         patches = (height // inner.config.patch_size) * (width // inner.config.patch_size)
         keywords = {"noise": torch.arange(patches, device=arguments[0].device).expand(count, -1)} | keywords

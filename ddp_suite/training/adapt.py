@@ -97,9 +97,8 @@ class Lora(Adaptation):
         for head in heads(model):
             head.requires_grad_()
         for part in model.modules():
-            if hasattr(
-                part, "qkv_bias_separate"
-            ):  # Or timm's BEiT and EVA read the layer's weight, and skip it.
+            # Or timm's BEiT and EVA read the layer's weight, and skip the layer.
+            if hasattr(part, "qkv_bias_separate"):
                 vars(part)["qkv_bias_separate"] = True
 
     def _target_names(self, model: nn.Module) -> list[str]:
