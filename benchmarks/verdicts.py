@@ -13,6 +13,7 @@ from ddp_suite.reports.predictions import Predictions
 from ddp_suite.reports.rows import Row, RunSummary
 from ddp_suite.reports.speed import Speed
 from ddp_suite.reports.verdicts import judge
+from ddp_suite.runs.config import MARGIN
 from ddp_suite.runs.folder import find_runs
 
 DRAWS = 300
@@ -24,7 +25,7 @@ def ranked(*sets: list[RunSummary]) -> list[Row]:
 
 
 def differ(rows: list[Row]) -> bool:
-    return any(verdict.word == "worse" for verdict in judge(rows, FIGURE))
+    return any(verdict.word == "worse" for verdict in judge(rows, FIGURE, MARGIN))
 
 
 def differ_in_speed(rows: list[Row]) -> bool:

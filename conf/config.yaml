@@ -64,6 +64,7 @@ adapt:
 dataset:
   root: data
   val_fraction: 0.1
+  train_on_val: false
   split_seed: 0
   folds: null
   fold: null
@@ -124,6 +125,7 @@ mlflow:
 sweep:
   fail_fast: false
   objective: val_accuracy
+  margin: 0.01
 
 hydra:
   output_subdir: null

@@ -135,6 +135,8 @@ class DataBuilder:
         wanted = wanted or self.settings
         seen_at_start = leaks.packed(self.identify(whole), seen) if len(seen) else ""
         source = wanted.with_groups_of(whole).with_account(seen_at_start=seen_at_start)
+        if wanted.train_on_val:  # First, so that what val shares with test is not trained on.
+            source = splits.with_val_in_train(source)
         drops_copies = not wanted.keeps_copies_of(whole)
         drops_ambiguous = wanted.duplicates == "drop_ambiguous"
         # A quick trial on a subset reads no other file, so its copies are looked for last.
@@ -185,6 +187,8 @@ class DataBuilder:
         idle = {}
         if wanted.folds:
             idle["dataset.val_fraction"] = "a fold of dataset.folds is validated on"
+        elif wanted.train_on_val:
+            idle["dataset.val_fraction"] = "dataset.train_on_val holds nothing out"
         elif "val" in whole.splits() and keeps_val:
             idle["dataset.val_fraction"] = "the data has a val split of its own"
             if "val" in whole.account.origins and not wanted.max_images:  # A user's reader may use the seed.
@@ -257,7 +261,8 @@ class DataBuilder:
         self, source: Source, preprocessing: Preprocessing, only: str | None = None, reads_once: bool = False
     ) -> PreparedData:
         """With files cached, if that is on. `auto` caches none that the job `reads_once`."""
-        choice = self.settings.val_fraction, self.settings.max_images, self.settings.split_seed
+        held_out = "with val" if self.settings.train_on_val else self.settings.val_fraction
+        choice = held_out, self.settings.max_images, self.settings.split_seed
         fold = f" {self.settings.fold} of {self.settings.folds}" if self.settings.folds else ""
 
         def cached(name: str, images: Images) -> Images:

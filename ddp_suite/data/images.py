@@ -56,6 +56,13 @@ class Images:
         """As `select`, when the rest will be used too."""
         return self.select(samples)
 
+    def followed_by(self, other: "Images") -> "Images":
+        """For `dataset.train_on_val`."""
+        raise UserError(
+            "dataset.train_on_val cannot join these train and val splits, which may be read differently. "
+            "Give both as train, as torch's ConcatDataset does, and no val."
+        )
+
     def renumber(self, numbers: Indices, classes: int) -> None:
         self.labels = renumbered(self.labels, numbers, classes)
 
@@ -115,6 +122,12 @@ class ArrayImages(Images):
         chosen = ArrayImages(self.pixels.index_select(0, torch.from_numpy(samples)), self.labels[samples])
         chosen._numbers = samples if self._numbers is None else self._numbers[samples]
         return self._with_known(chosen, samples, "identities")
+
+    def followed_by(self, other: Images) -> Images:
+        if not (isinstance(other, ArrayImages) and other.pixels.shape[1:] == self.pixels.shape[1:]):
+            return super().followed_by(other)
+        pixels = torch.cat([self.own_pixels(), other.own_pixels()])
+        return ArrayImages(pixels, np.concatenate([self.labels, other.labels]))
 
     @cached_property
     def identities(self) -> Identities:
@@ -207,6 +220,11 @@ class FileImages(StoredImages):
         chosen._places = self._places[samples]
         chosen.labels = self.labels[samples]
         return self._with_known(chosen, samples, "identities", "_status")
+
+    def followed_by(self, other: Images) -> Images:
+        if not isinstance(other, FileImages):
+            return super().followed_by(other)
+        return FileImages([*self.names(), *other.names()], np.concatenate([self.labels, other.labels]))
 
     def fingerprint(self) -> bytes:
         return self._names_and_sizes

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ddp_suite.data.decoding import BrokenImage, Member, reading
 from ddp_suite.data.identity import UNSETTLED, Identities, hashed, identity_of, settled_before, status_of
-from ddp_suite.data.images import StoredImages
+from ddp_suite.data.images import Images, StoredImages
 from ddp_suite.data.labels import as_labels
 from ddp_suite.data.preprocessing import Preprocessing
 from ddp_suite.data.pruning import Lease
@@ -108,6 +108,13 @@ class PackedImages(StoredImages):
         order = np.lexsort(self._places[samples].T[::-1])
         pictures = super().read(samples[order], preprocessing)
         return [pictures[place] for place in np.argsort(order)]
+
+    def followed_by(self, other: Images) -> Images:
+        if not isinstance(other, PackedImages):
+            return super().followed_by(other)
+        places = np.concatenate([self._places, other._places + np.array([len(self.containers), 0])])
+        labels = np.concatenate([self.labels, other.labels])
+        return PackedImages([*self.containers, *other.containers], places, labels)
 
     def fingerprint(self) -> bytes:
         digest = hashlib.sha256()

@@ -18,6 +18,7 @@ _Side = Annotated[int, Field(ge=1, le=8192)]
 class DatasetSettings:
     root: str = "data"
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    train_on_val: bool = False
     split_seed: int = 0
     folds: Annotated[int, Field(ge=2)] | None = None
     fold: NonNegativeInt | None = None
@@ -39,6 +40,8 @@ class DatasetSettings:
             raise UserError(
                 f"dataset.fold={self.fold} does not fit dataset.folds={self.folds}. Folds count from 0."
             )
+        if self.train_on_val and self.folds:
+            raise UserError("dataset.train_on_val leaves no val, so it cannot go with dataset.folds.")
         if self.value_range and self.value_range[0] == self.value_range[1]:
             raise UserError("dataset.value_range needs two different values: black and white.")
 
@@ -47,7 +50,7 @@ class DatasetSettings:
         return (self.image_size, self.image_size) if isinstance(self.image_size, int) else self.image_size
 
     def holds_out_of(self, whole: Source) -> bool:
-        return bool(self.folds or (self.val_fraction and not whole.val))
+        return bool(self.folds or (self.val_fraction and not (whole.val or self.train_on_val)))
 
     def keeps_copies_of(self, whole: Source) -> bool:
         return self.duplicates == "keep" if self.duplicates else whole.account.is_standard

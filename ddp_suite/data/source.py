@@ -66,7 +66,7 @@ class Source:
     groups: Indices | None
     """Of train's images. A hold-out or a fold takes a group whole."""
     held_out_groups: dict[str, Indices]
-    """Of val's and test's images, by train's numbers. -1 is for a group that train lacks."""
+    """Of val's and test's images, numbered along with train's. -1 is for an image with none."""
 
     def __init__(
         self,
@@ -108,16 +108,22 @@ class Source:
         are_ours = all(kind.__module__.startswith("ddp_suite.") for kind in kinds)
         return size <= _MOST_BYTES_SENT and are_ours and TorchImages not in kinds
 
-    def with_splits(self, splits: dict[str, Images], groups: NDArray[Any] | None = None) -> "Source":
+    def with_splits(self, splits: dict[str, Images], groups: dict[str, Indices]) -> "Source":
+        """`groups` are by split too."""
         return replace(
-            self, train=splits["train"], val=splits.get("val"), test=splits.get("test"), groups=groups
+            self,
+            train=splits["train"],
+            val=splits.get("val"),
+            test=splits.get("test"),
+            groups=groups.get("train"),
+            held_out_groups={name: own for name, own in groups.items() if name != "train"},
         )
 
     def without(self, split: str, is_lost: Mask) -> "Source":
         kept = np.flatnonzero(~is_lost)
         splits = {"train": self.train} | self.splits() | {split: self.splits()[split].select(kept)}
         groups = {name: own[kept] if name == split else own for name, own in self.groups_by_split().items()}
-        return replace(self.with_splits(splits, groups.pop("train", None)), held_out_groups=groups)
+        return self.with_splits(splits, groups)
 
     def groups_by_split(self) -> dict[str, Indices]:
         return {} if self.groups is None else {"train": self.groups, **self.held_out_groups}

@@ -100,11 +100,9 @@ def folds_of(labels: Labels, groups: Groups, folds: int, seed: int) -> Indices:
     return found
 
 
-def subset(images: Images, count: int, seed: int) -> Images:
-    if len(images) <= count:
-        return images.select(np.arange(len(images)))  # No longer a part that is cached with the rest.
-    places, sizes = _shuffled_places(strata(images.labels), seed, Purpose.SUBSET)
-    return images.select(np.sort(np.argsort(places / sizes, kind="stable")[:count]))
+def subset(labels: Labels, count: int, seed: int) -> Indices:
+    places, sizes = _shuffled_places(strata(labels), seed, Purpose.SUBSET)
+    return np.sort(np.argsort(places / sizes, kind="stable")[:count])
 
 
 def stratified(labels: Labels, count: int, seed: int) -> Indices:
@@ -178,8 +176,32 @@ def _with_val(source: Source, is_held: Mask, how: str, spares_seen: bool, copies
     splits = source.splits()
     splits["train"] = source.train.split_off(np.flatnonzero(~is_held))
     splits["val"] = source.train.split_off(np.flatnonzero(is_held))
-    return source.with_splits(splits).with_account(origins=account.origins | {"val": f"train, {how}"})
+    groups = source.groups_by_split()
+    if source.groups is not None:
+        groups |= {"train": source.groups[~is_held], "val": source.groups[is_held]}
+    return source.with_splits(splits, groups).with_account(origins=account.origins | {"val": f"train, {how}"})
 
 
 def with_at_most(source: Source, count: int, seed: int) -> Source:
-    return source.with_splits({name: subset(images, count, seed) for name, images in source.splits().items()})
+    """A split that loses nothing is selected too, and is then no longer cached with the rest."""
+    kept = {name: subset(images.labels, count, seed) for name, images in source.splits().items()}
+    return source.with_splits(
+        {name: images.select(kept[name]) for name, images in source.splits().items()},
+        {name: groups[kept[name]] for name, groups in source.groups_by_split().items() if name in kept},
+    )
+
+
+def with_val_in_train(source: Source) -> Source:
+    splits = source.splits()
+    if not (val := splits.pop("val", None)):
+        return source
+    splits["train"] = source.train.followed_by(val)
+    groups = source.groups_by_split()
+    if groups:
+        of_val = groups.pop("val", np.full(len(val), -1))
+        unused = max(own.max(initial=0) for own in (of_val, *groups.values())) + 1 + np.arange(len(val))
+        groups["train"] = np.concatenate([groups["train"], np.where(of_val < 0, unused, of_val)])
+    origins = dict(source.account.origins)
+    if "val" in origins:
+        origins["train"] += f" and {origins.pop('val')}"
+    return source.with_splits(splits, groups).with_account(origins=origins)

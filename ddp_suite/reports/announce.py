@@ -2,12 +2,12 @@
 
 import shlex
 
-from ddp_suite.reports.scores import describe_score, headline_metrics, remark_on_chance
+from ddp_suite.reports.scores import describe, describe_score, headline_metrics, remark_on_chance
 from ddp_suite.runs import outputs
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.logs import log
 from ddp_suite.runs.records import Result
-from ddp_suite.runs.sweep import SweepFolder
+from ddp_suite.runs.sweep import SweepCommand, SweepFolder
 
 
 def announce(folder: RunFolder, result: Result, was_done: bool = False) -> None:
@@ -22,6 +22,14 @@ def announce(folder: RunFolder, result: Result, was_done: bool = False) -> None:
                 log.info("%s: %s", split, describe_score(score, names))
         if remark := remark_on_chance(result):
             log.warning("This run %s", remark)
+    elif result["status"] == "paused":
+        scores = list(result["pauses"].values())[-1]
+        latest, averaged = (
+            describe(score, headline_metrics(result)) for score in (scores["latest"], scores["averaged"])
+        )
+        log.info(
+            "Paused after %d steps. Val: %s; with averaged weights, %s.", result["steps"], latest, averaged
+        )
     elif result["status"] == "interrupted":
         command = f"ddp-suite train {shlex.quote(f'resume={folder.path}')}"
         log.info(
@@ -41,12 +49,14 @@ def _describe_end(result: Result) -> str:
     return f"Finished after {result['steps']} steps. The best weights are {best}."
 
 
-def announce_sweep(sweep: SweepFolder, runs: list[RunFolder], status: str, draws: bool) -> None:
+def announce_sweep(command: SweepCommand, runs: list[RunFolder], status: str, draws: bool) -> None:
+    sweep = SweepFolder(command.folder)
     path = str(sweep.path)
     with outputs.of_report(sweep.report_file).writing():
         sweep.report_file.unlink(missing_ok=True)  # It is of an earlier command's jobs.
     if runs:
         # These need SciPy and torch, which a sweep's start does not.
+        from ddp_suite.reports.advice import advise
         from ddp_suite.reports.comparison import Comparison
         from ddp_suite.reports.conclusion import answer, format_comparison
         from ddp_suite.reports.tables import write_summary
@@ -54,12 +64,14 @@ def announce_sweep(sweep: SweepFolder, runs: list[RunFolder], status: str, draws
         comparison = Comparison(runs)
         with sweep.summary.writing():
             write_summary(comparison, sweep.summary_file)
-        sweep.update(verdict=answer(comparison))
-        log.info("\n%s\n\nSummary: %s", format_comparison(comparison), shlex.quote(str(sweep.summary_file)))
+        advice = [] if status == "interrupted" else advise(comparison, command)
+        sweep.update(verdict=answer(comparison), advice=advice)
+        log.info("\n%s", format_comparison(comparison, advice))
+        log.info("\nSummary: %s", shlex.quote(str(sweep.summary_file)))
         if draws and status != "interrupted":  # An interrupted job has no time to spare.
             from ddp_suite.reports.page import write_report
 
-            write_report(comparison, sweep.report_file)
+            write_report(comparison, sweep.report_file, advice)
             log.info("Report: %s", shlex.quote(str(sweep.report_file)))
         else:
             log.info("Charts: ddp-suite report %s", shlex.quote(path))

@@ -1,8 +1,10 @@
 """The plots that compare runs. A row of the table has one number and one colour in all of them."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -10,7 +12,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
 from ddp_suite.reports.comparison import Comparison
 from ddp_suite.reports.curves import series
@@ -21,6 +23,9 @@ from ddp_suite.reports.speed import Speed
 
 MOST_ROWS = 10  # As many as there are colours that can be told apart.
 _MOST_CURVES_A_ROW = 10
+_MOST_PARAMETERS = 9
+_FEWEST_SEARCHED_ROWS = 4
+_GREY = "#b8bec4"
 _Line = tuple[str, str, Row]
 """Label, colour and runs."""
 
@@ -41,13 +46,19 @@ def draw_charts(comparison: Comparison, folder: Path) -> dict[str, Path]:
 
     legend = 0.12 * len(rows)
     if any(verdict.half_width for verdict in comparison.verdicts[:MOST_ROWS]):
-        height = 1 + 0.3 * len(rows)
+        judged = [line for line in rows if line[2].values(score)]
+        height = 1 + 0.3 * len(judged)
         add(
             "Difference from the first row",
             "differences",
             height,
-            lambda f: _differences(f, rows, comparison),
+            lambda f: _differences(f, judged, comparison),
         )
+    if any(run.was_paused for run in comparison.runs):
+        add("Where each setting stopped", "halving", 4 + legend, lambda f: _halving(f, rows, comparison))
+    if keys := _searched_keys(comparison):
+        title = "The score against each parameter"
+        add(title, "parameters", 3.4 * math.ceil(len(keys) / 3), lambda f: _parameters(f, keys, comparison))
     if curves := [line for line in rows if any(series(r.records, "train_loss")[0] for r in line[2].runs)]:
         add("Curves by epoch", "by_epoch", 3.8 + legend, lambda f: _curves(f, curves, score, "epoch"))
         add("Curves by wall time", "by_time", 3.8 + legend, lambda f: _curves(f, curves, score, "elapsed"))
@@ -72,16 +83,87 @@ def _differences(figure: Figure, rows: list[_Line], comparison: Comparison) -> N
     for place, ((_, colour, _), verdict) in enumerate(zip(rows, comparison.verdicts, strict=False)):
         if verdict.word:
             middle = scale * (verdict.difference or 0)
-            half_width = scale * verdict.half_width
-            axes.errorbar(middle, place, xerr=half_width or None, fmt="o", color=colour, capsize=4)
+            arms = (
+                [[abs(scale * end - middle)] for end in verdict.interval or ()]
+                if verdict.half_width
+                else None
+            )
+            axes.errorbar(middle, place, xerr=arms, fmt="o", color=colour, capsize=4)
+    axes.axvspan(-scale * comparison.margin, scale * comparison.margin, color="#eaf5ec", zorder=-1)
     axes.axvline(0, color="black", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(rows)), [label for label, *_ in rows])
     unit = ", in points" if comparison.unit else ""
-    axes.set(
-        xlabel=f"{comparison.split} {comparison.metric} less the first row's{unit}, with its 95% interval"
-    )
+    less = f"{comparison.split} {comparison.metric} less the first row's{unit}"
+    axes.set(xlabel=f"{less}, with its 95% interval. The margin is green.")
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.grid(axis="y", visible=False)
+
+
+def _colour(place: int) -> str:
+    return f"C{place}" if place < MOST_ROWS else _GREY
+
+
+def _score_axis(axes: Axes, comparison: Comparison) -> None:
+    axes.set(ylabel=comparison.figure.replace("_", " "))
+    if comparison.unit:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _halving(figure: Figure, rows: list[_Line], comparison: Comparison) -> None:
+    axes = figure.subplots()
+    shares = {1.0}
+    for place, row in reversed(list(enumerate(comparison.rows))):
+        scores = row.paused_scores(comparison.metric)
+        if (final := row.mean(comparison.figure)) is not None:
+            scores[1] = final
+        shares.update(scores)
+        axes.plot(list(scores), list(scores.values()), color=_colour(place), marker="o", markersize=4)
+        if scores and final is None:
+            axes.plot(*max(scores.items()), color=_colour(place), marker="x", markersize=10)
+    axes.set(xscale="log", xlabel="share of the training steps (a cross: dropped there)")
+    axes.set_xticks(sorted(shares), [f"{share:.0%}" for share in sorted(shares)])
+    axes.minorticks_off()
+    _score_axis(axes, comparison)
+    _legend(figure, rows)
+
+
+def _searched_keys(comparison: Comparison) -> list[str]:
+    """None if the table shows as much at a glance."""
+    rows = comparison.rows
+    keys = [key for key in rows[0].settings if len({row.settings[key] for row in rows}) > 1]
+    return keys[:_MOST_PARAMETERS] if len(rows) >= _FEWEST_SEARCHED_ROWS else []
+
+
+def _parameters(figure: Figure, keys: list[str], comparison: Comparison) -> None:
+    panels = figure.subplots(math.ceil(len(keys) / 3), min(len(keys), 3), sharey=True, squeeze=False).ravel()
+    for axes, key in zip(panels, keys, strict=False):
+        values = _positions(axes, [row.settings[key] for row in comparison.rows])
+        for place, row in reversed(list(enumerate(comparison.rows))):
+            if (final := row.mean(comparison.figure)) is not None:
+                axes.plot(values[place], final, "o", color=_colour(place))
+            elif scores := row.paused_scores(comparison.metric):
+                axes.plot(values[place], scores[max(scores)], "x", color=_colour(place))
+        axes.set(xlabel=shorten(key, 40))
+    for axes in panels[::3]:
+        _score_axis(axes, comparison)
+    for axes in panels[len(keys) :]:
+        axes.remove()
+
+
+def _positions(axes: Axes, values: list[str]) -> list[float]:
+    """Numbers stand for themselves, on a log scale if they span decades. Other values are counted."""
+    with suppress(ValueError):
+        numbers = list(map(float, values))
+        if all(map(math.isfinite, numbers)):
+            if 0 < 20 * min(numbers) < max(numbers):
+                axes.set(xscale="log")
+                axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+                axes.xaxis.set_minor_formatter(NullFormatter())
+            return numbers
+    names = sorted(set(values))
+    axes.set_xticks(range(len(names)), [shorten(name, 20) for name in names], rotation=30, ha="right")
+    axes.margins(x=0.2)
+    return list(map(names.index, values))
 
 
 def line_widths(curves: list[tuple[list[float], list[float]]]) -> list[float]:

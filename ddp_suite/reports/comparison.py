@@ -9,9 +9,11 @@ from ddp_suite.reports.rows import Row, RunSummary
 from ddp_suite.reports.scores import is_percentage
 from ddp_suite.reports.speed import Speed
 from ddp_suite.reports.verdicts import Verdict, judge
+from ddp_suite.runs.config import MARGIN, shortened
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.keys import Trait, has_trait
 from ddp_suite.runs.records import Result, data_identity, higher_is_better, main_metric
+from ddp_suite.runs.sweep import SweepFolder
 
 
 def _whole_data(result: Result) -> str | None:
@@ -32,8 +34,10 @@ USED: dict[str, Callable[[Result], object]] = {
 
 
 class Comparison:
-    def __init__(self, folders: Iterable[RunFolder], metric: str | None = None) -> None:
-        """`metric` is the one to rank by, as in `val_macro_f1`."""
+    def __init__(
+        self, folders: Iterable[RunFolder], metric: str | None = None, margin: float | None = None
+    ) -> None:
+        """`metric` is the one to rank by, as in `val_macro_f1`. `margin` replaces `sweep.margin`."""
         self.runs = _comparable([RunSummary.read(folder) for folder in folders])
         self.keys = _differing_keys([run.settings for run in self.runs])
         if len({_whole_data(run.result) for run in self.runs}) == 1:  # Then these made no difference.
@@ -48,7 +52,15 @@ class Comparison:
         if self.split == "val" and not self._has(wanted) and self._has(f"test_{self.metric}"):
             self.split = "test"
         self.figure = f"{self.split}_{self.metric}"
+        self.margin = self._latest_margin() if margin is None else margin
         self.rows = self._ranked(self._rows())
+
+    def _latest_margin(self) -> float:
+        """A sweep that is repeated with another margin leaves its finished runs' configs as they are."""
+        sweeps = {SweepFolder.around(run.folder) for run in self.runs}
+        sweep = sweeps.pop() if len(sweeps) == 1 else None
+        usual = min((run.margin for run in self.runs), default=MARGIN)
+        return float(sweep.read().get("margin", usual)) if sweep else usual
 
     def _directions(self) -> dict[str, bool]:
         """Of all that a monitor can name."""
@@ -89,26 +101,33 @@ class Comparison:
                 run.result["backend"] and run.result["backend"]["device_name"],
             )
             members[tuple(run.settings.get(key, "") for key in keys), str(used)].append(run)
-        return [Row(dict(zip(keys, values, strict=True)), runs) for (values, _), runs in members.items()]
+        shown = {key: _readable({run.settings.get(key, "") for run in self.runs}) for key in keys}
+        return [
+            Row({key: shown[key][value] for key, value in zip(keys, values, strict=True)}, runs)
+            for (values, _), runs in members.items()
+        ]
 
     def _ranked(self, rows: list[Row]) -> list[Row]:
         """A row that lacks a fold comes after those that have it: it may lack the hardest."""
         all_data = {row.data(self.figure) for row in rows}
 
-        def place(row: Row) -> tuple[bool, bool, float]:
+        def place(row: Row) -> tuple[object, ...]:
             is_unscored, score = self.rank(row.mean(self.figure))
             own = row.data(self.figure)
-            return is_unscored, any(own < other for other in all_data), score
+            share, paused = max(row.paused_scores(self.metric).items(), default=(0, None))
+            return is_unscored, any(own < other for other in all_data), score, -share, self.rank(paused)
 
         return sorted(rows, key=place)
 
     def rank(self, score: float | None) -> tuple[bool, float]:
-        """A key that sorts the best first."""
+        """A key that sorts the best first. The test set ranks nothing."""
+        if self.split == "test":
+            return score is None, 0
         return score is None, (-1 if self.higher_is_better else 1) * (score or 0)
 
     @cached_property
     def verdicts(self) -> list[Verdict]:
-        return judge(self.rows, self.figure)
+        return judge(self.rows, self.figure, self.margin)
 
     @cached_property
     def speeds(self) -> list[Speed | None]:
@@ -133,6 +152,15 @@ class Comparison:
     @property
     def unit(self) -> str:
         return "%" if is_percentage(self.metric) else ""
+
+
+def _readable(values: set[str]) -> dict[str, str]:
+    """Each with the fewest digits that tell them all apart."""
+    for digits in range(3, 17):
+        short = {value: shortened(value, digits) for value in values}
+        if len(set(short.values())) == len(values):
+            return short
+    return {value: value for value in values}
 
 
 def _comparable(runs: list[RunSummary]) -> list[RunSummary]:

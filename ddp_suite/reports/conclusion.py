@@ -1,5 +1,7 @@
 """A comparison in words: which row to choose, and what to bear in mind."""
 
+import shutil
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,6 +14,7 @@ from ddp_suite.reports.tables import ranking
 from ddp_suite.runs.config import is_under
 from ddp_suite.runs.logs import format_table, printable
 from ddp_suite.runs.records import Result
+from ddp_suite.runs.sweep import Advice
 
 _MACHINE = ("backend", "sync", "loader")
 _BATCH = "the images in a forward pass, which are BatchNorm's batch"
@@ -26,12 +29,34 @@ _CAUSES: dict[str, Callable[[Any], object]] = {
 }
 
 
-def format_comparison(comparison: Comparison) -> str:
-    lines = map(printable, [answer(comparison), *notes(comparison)])
-    return "\n".join([format_table(ranking(comparison)), "", *lines])
+def format_comparison(comparison: Comparison, advice: Iterable[Advice] = ()) -> str:
+    lines = list(map(printable, [answer(comparison), *notes(comparison)]))
+    for step in advice:
+        lines += [
+            printable(step["text"]),
+            *([f"  {printable(step['command'])}"] if "command" in step else []),
+        ]
+    return "\n".join([_fitting_the_terminal(ranking(comparison)), "", *lines])
 
 
-def _numbers(indices: Iterable[int]) -> str:
+def _fitting_the_terminal(table: list[list[str]]) -> str:
+    """The columns that do not fit follow as another table, of the rows that have something in them."""
+    width = shutil.get_terminal_size(fallback=(sys.maxsize, 0)).columns
+    places, *columns = zip(*table, strict=True)
+
+    def formatted(part: list[tuple[str, ...]]) -> str:
+        rows = zip(places, *part, strict=True)
+        return format_table([list(row) for row in rows if part is parts[0] or set(row[1:]) != {"-"}])
+
+    parts: list[list[tuple[str, ...]]] = [[]]
+    for column in columns:
+        parts[-1].append(column)
+        if len(parts[-1]) > 1 and max(map(len, formatted(parts[-1]).splitlines())) > width:
+            parts.append([parts[-1].pop()])
+    return "\n\n".join(map(formatted, parts))
+
+
+def numbers(indices: Iterable[int]) -> str:
     listed = some(f"#{index + 1}" for index in indices)
     return listed if listed.endswith("more") else " and ".join(listed.rsplit(", ", 1))
 
@@ -50,22 +75,30 @@ def answer(comparison: Comparison) -> str:
     if len(comparison.rows) == 1:
         count = len(first.scored(comparison.figure))
         return f"The mean of {count} runs is {score}." if count > 1 else f"{first.label} reached {score}."
+    if comparison.split == "test":
+        return "There is no winner, since no run has a val split to choose by. Set dataset.val_fraction."
     if not verdicts[0].word:
         return f"{_name(comparison, 0)} leads with {score}, but whether that is real cannot be judged."
     found = {
         word: [index for index, verdict in enumerate(verdicts) if verdict.word == word]
-        for word in ("identical", "tied", "worse")
+        for word in ("identical", "tied", "undecided", "worse")
     }
+    points = 100 * comparison.margin
+    margin = f"{points:g} point{'' if points == 1 else 's'}" if comparison.unit else f"{comparison.margin:g}"
     clauses = [
-        f"{_numbers(found[word])} {one if len(found[word]) == 1 else several}"
+        f"{numbers(found[word])} {one if len(found[word]) == 1 else several}"
         for word, one, several in (
             ("identical", "has the same weights", "have the same weights"),
-            ("tied", "is tied with it", "are tied with it"),
+            ("tied", f"is tied with it, within {margin}", f"are tied with it, within {margin}"),
+            ("undecided", "is undecided", "are undecided"),
             ("worse", "is worse", "are worse"),
         )
         if found[word]
     ]
-    best = "; ".join([f"{_name(comparison, 0)} is best, with {score}", *clauses])
+    if dropped := [index for index, row in enumerate(comparison.rows) if row.status == "dropped"]:
+        clauses.append(f"{len(dropped)} more {'was' if len(dropped) == 1 else 'were'} dropped early")
+    place = "leads" if found["undecided"] else "is best"
+    best = "; ".join([f"{_name(comparison, 0)} {place}, with {score}", *clauses])
     return f"{best}. {_fastest(comparison)}".strip()
 
 
@@ -79,18 +112,15 @@ def _fastest(comparison: Comparison) -> str:
     if len(speeds) < 2:
         return "The runs are too short to compare speeds." if len(best) > 1 else ""
     top = max(speeds, key=speeds.__getitem__)
-    among = f"Of {_numbers(speeds)}"
+    among = f"Of {numbers(speeds)}"
     judged = {index: comparison.speed_verdict(index, against=top) for index in speeds if index != top}
     if "slower" not in judged.values():
         span = f"{min(speeds.values()):,.0f} to {speeds[top]:,.0f} images/s"
         return f"{among}, none is faster beyond noise ({span})."
     gain = f", {speeds[top] / speeds[0]:.2f}x as fast as #1" if judged.get(0) == "slower" else ""
-    near = _numbers(index for index, word in judged.items() if word != "slower")
+    near = numbers(index for index, word in judged.items() if word != "slower")
     fastest = f"{among}, the fastest is {_name(comparison, top) if top else '#1'}"
     fastest += f", at {speeds[top]:,.0f} images/s{gain}" + (f", within noise of {near}" if near else "")
-    if comparison.verdicts[top].word == "tied":  # A wide interval ties rows that may be far apart.
-        risk = comparison.show(max(map(abs, comparison.verdicts[top].interval or ())))
-        fastest += f"; it may score up to {risk}{' points' if comparison.unit else ''} worse"
     return f"{fastest}."
 
 
@@ -98,26 +128,34 @@ def notes(comparison: Comparison) -> list[str]:
     found = []
     rows = comparison.rows
     verdicts = comparison.verdicts
-    if comparison.split == "test":
-        found.append(f"No run has a validation score, so the ranking is by test {comparison.metric}.")
+    if repeated := [index for index, row in enumerate(rows) if len(row.counted) < len(row.runs)]:
+        found.append(f"For {numbers(repeated)}: the seed that made it a finalist is not counted.")
+    if picked := [
+        i for i, row in enumerate(rows) if any(r.was_paused for r in row.scored(comparison.figure))
+    ]:
+        found.append(
+            f"For {numbers(picked)}: the score is of the seed that made it a finalist, which may flatter."
+        )
     limits = defaultdict(list)
     twins = defaultdict(list)
     for index, verdict in enumerate(verdicts):
         limits[verdict.limit].append(index)
         twins[verdict.twin].append(index)
     found += [
-        f"For {_numbers(indices)}: {limit.value.format(figure=comparison.figure)}."
+        f"For {numbers(indices)}: {limit.value.format(figure=comparison.figure)}."
         for limit, indices in limits.items()
         if limit
     ]
-    if partly := [i for i, row in enumerate(rows) if 0 < len(row.scored(comparison.figure)) < len(row.runs)]:
-        found.append(f"For {_numbers(partly)}: only the runs that finished are counted, which may flatter.")
+    if partly := [
+        i for i, row in enumerate(rows) if 0 < len(row.scored(comparison.figure)) < len(row.counted)
+    ]:
+        found.append(f"For {numbers(partly)}: only the runs that finished are counted, which may flatter.")
     for index, row in enumerate(rows):
         remarks = [remark for run in row.runs if (remark := remark_on_chance(run.result))]
         found += [
             f"{'A run of ' if len(row.runs) > 1 else ''}#{index + 1} {remark}" for remark in remarks[:1]
         ]
-    if same := [_numbers([twin - 1, *indices]) for twin, indices in twins.items() if twin]:
+    if same := [numbers([twin - 1, *indices]) for twin, indices in twins.items() if twin]:
         found.append(f"The same weights: {'; '.join(same[:5])}.")
     return [*found, *_differences_in_use(rows), *_machine_effect(comparison)]
 
@@ -130,7 +168,7 @@ def _differences_in_use(rows: list[Row]) -> list[str]:
             for value in {read(run.result) for run in row.runs} - {None}:
                 places[value].append(index)
         if len(places) > 1:
-            listed = "; ".join(f"{value} in {_numbers(indices)}" for value, indices in places.items())
+            listed = "; ".join(f"{value} in {numbers(indices)}" for value, indices in places.items())
             found.append(f"These runs differ in {name}: {listed}.")
     return found
 

@@ -15,6 +15,10 @@ Floats = NDArray[np.float64]
 # are equally noisy.
 _MOST_BORROWED_DEGREES = 6
 _LEVEL_FOR_PAIRS_ALONE = 0.005  # A second chance to find a difference, so it must add few false ones.
+_DEGREES_OF_A_GUESS = 1000
+# A standard deviation over seeds, as a share of the error. Short runs vary most.
+_NOISE_OF_ONE_STEP = 1.5
+_LEAST_NOISE = 0.03
 
 
 @cache
@@ -38,6 +42,8 @@ class Scores:
     """Of these images to the training images."""
     scale: float = 1.0
     """About what one image can score."""
+    guessed_noise: float = 0.0
+    """The variance from seed to seed, for when there is one. 0 if the seed has no effect."""
 
     @property
     def mean(self) -> float:
@@ -58,6 +64,11 @@ class SeedNoise:
         return cls(statistics.median(unbiased or [0]), sum(len(row) - 1 for row in rows))
 
 
+def guessed_noise(error: float, steps: int) -> float:
+    """A cautious variance for a score that is `error` short of perfect."""
+    return (error * max(_LEAST_NOISE, _NOISE_OF_ONE_STEP / math.sqrt(steps))) ** 2 if steps else 0
+
+
 @cache
 def _chi2_median(degrees: int) -> float:
     return float(stats.chi2.median(degrees))
@@ -65,8 +76,7 @@ def _chi2_median(degrees: int) -> float:
 
 def half_width(folds: Sequence[tuple[Scores, Scores]], rows: int, noise: SeedNoise) -> float | None:
     """`folds` pairs two rows' scores on each set of images. None if nothing shows how they vary."""
-    # The least variance, or a few images could prove equality.
-    one_image = (folds[0][0].scale / sum(first.images for first, _ in folds)) ** 2
+    one_image = _one_image(folds)
     by_image = [found for pair in folds if (found := _over_images(*pair))]
     images, unshared = (sum(found[part] for found in by_image) / len(folds) ** 2 for part in (0, 1))
     least = unshared + one_image
@@ -84,6 +94,21 @@ def half_width(folds: Sequence[tuple[Scores, Scores]], rows: int, noise: SeedNoi
     return max(of_images, math.hypot(of_runs, critical * math.sqrt(shared)))
 
 
+def least_half_width(folds: Sequence[tuple[Scores, Scores]], rows: int) -> float:
+    """What the luck of the images would leave with endless seeds. One seed cannot tell, and gives 0."""
+    if any(len(scores.by_seed) == 1 and scores.guessed_noise for scores in folds[0]):
+        return 0
+    by_image = [found for pair in folds if (found := _over_images(*pair))]
+    shared = sum(max(images - unshared, 0) for images, unshared, _ in by_image) / len(folds) ** 2
+    degrees = sum(found[2] for found in by_image)
+    return critical_value(rows, degrees) * math.sqrt(shared + _one_image(folds)) if by_image else 0
+
+
+def _one_image(folds: Sequence[tuple[Scores, Scores]]) -> float:
+    """The least variance, or a few images could prove equality."""
+    return (folds[0][0].scale / sum(first.images for first, _ in folds)) ** 2
+
+
 def _over_images(first: Scores, other: Scores) -> tuple[float, float, int] | None:
     """The difference's variance, the part of it that changes with the seed, and the degrees of freedom."""
     if first.by_image is None or other.by_image is None or (count := first.by_image.shape[1]) < 2:
@@ -99,9 +124,18 @@ def _over_images(first: Scores, other: Scores) -> tuple[float, float, int] | Non
 def _over_seeds(first: Scores, other: Scores, rows: int, least: float, noise: SeedNoise) -> float | None:
     """The half-width for seeds alone. Their difference varies by `least` for certain."""
     both = [np.array(list(scores.by_seed.values())) for scores in (first, other)]
-    if not (repeated := [row for row in both if len(row) > 1]):
+    guesses = [
+        scores.guessed_noise and max(scores.guessed_noise, noise.variance) for scores in (first, other)
+    ]
+    if not any(guesses):
         return None
-    own = unpaired = sum(float((row if len(row) > 1 else repeated[0]).var(ddof=1)) / len(row) for row in both)
+    if not (repeated := [row for row in both if len(row) > 1]):
+        is_judged = first.by_image is not None and other.by_image is not None
+        return critical_value(rows, _DEGREES_OF_A_GUESS) * math.sqrt(sum(guesses)) if is_judged else None
+    own = unpaired = sum(
+        float(row.var(ddof=1)) / len(row) if len(row) > 1 else guess and max(guess, repeated[0].var(ddof=1))
+        for row, guess in zip(both, guesses, strict=True)
+    )
     own_degrees = min(map(len, repeated)) - 1
     by_pairing = math.inf
     if list(first.by_seed) == list(other.by_seed):

@@ -3,6 +3,7 @@
 import base64
 import csv
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +21,20 @@ from ddp_suite.reports.templates import rendered
 from ddp_suite.runs import outputs
 from ddp_suite.runs.files import read_csv, write_file
 from ddp_suite.runs.logs import log
+from ddp_suite.runs.sweep import Advice
 
 _MOST_ROWS_BY_CLASS = 4
 _MOST_CLASSES = 20
 _MOST_MISTAKES = 16
 
 
-def write_report(comparison: Comparison, page: Path) -> None:
+def write_report(comparison: Comparison, page: Path, advice: Sequence[Advice] = ()) -> None:
     """The charts are also left beside the page, as PNG files."""
     with outputs.of_report(page).writing(), tempfile.TemporaryDirectory() as scratch:
-        write_file(page, _render(comparison, page.parent, Path(scratch)))
+        write_file(page, _render(comparison, advice, page.parent, Path(scratch)))
 
 
-def _render(comparison: Comparison, folder: Path, scratch: Path) -> str:
+def _render(comparison: Comparison, advice: Sequence[Advice], folder: Path, scratch: Path) -> str:
     runs = comparison.runs
     pictures = draw_charts(comparison, folder)
     shared = {
@@ -48,6 +50,7 @@ def _render(comparison: Comparison, folder: Path, scratch: Path) -> str:
         "report.html",
         comparison=comparison,
         answer=answer(comparison),
+        advice=advice,
         notes=notes(comparison),
         columns=figure_columns(comparison),
         shared=shared,

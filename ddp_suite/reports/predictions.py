@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ddp_suite.data.labels import SEPARATOR, Labels
-from ddp_suite.data.randomness import Purpose, permutation
+from ddp_suite.data.randomness import Indices, Purpose, permutation
 from ddp_suite.reports.intervals import Floats
 from ddp_suite.runs.files import read_csv
 from ddp_suite.runs.folder import RunFolder
@@ -30,6 +30,8 @@ class Predictions:
     loss: Floats
     probabilities: Floats | None
     """Of multi-label data, or of two classes."""
+    groups: Indices | None = None
+    """Numbered from 0."""
 
     @classmethod
     def read(cls, folder: RunFolder, split: str) -> "Predictions | None":
@@ -39,23 +41,26 @@ class Predictions:
         if not score or not folder.predictions_file.exists():
             return None
         try:
-            rows = [row for row in read_csv(folder.predictions_file) if row[:1] == [split]]
+            rows = [row for row in read_csv(folder.predictions_file) if row[:1] in (["split"], [split])]
+            has_groups = bool(rows) and rows[0][0] == "split" and rows.pop(0)[-1] == "group"
             if len(rows) != score["count"]:
                 raise ValueError(f"it has {len(rows):,} of the {score['count']:,} {split} images")
-            return cls._of(rows, result["classes"])
+            return cls._of(rows, result["classes"], has_groups)
         except (OSError, ValueError, KeyError, csv.Error) as error:
             log.warning("%s is damaged, and is left out: %s", folder.predictions_file, error)
             return None
 
     @classmethod
-    def _of(cls, rows: list[list[str]], classes: list[str]) -> "Predictions":
+    def _of(cls, rows: list[list[str]], classes: list[str], has_groups: bool) -> "Predictions":
         _, images, *columns = zip(*rows, strict=True)
+        groups = _renumbered(np.array(columns.pop(), np.int64)) if has_groups else None
         confidence, loss, *by_class = (np.array(column, np.float64) for column in columns[2:])
         numbers = {name.encode(errors="backslashreplace").decode(): n for n, name in enumerate(classes)}
         true, labels = (_as_labels(column, numbers, bool(by_class)) for column in columns[:2])
         if not by_class and len(classes) == 2:
             by_class = [np.where(labels == number, confidence, 1 - confidence) for number in (0, 1)]
-        return cls(list(images), true, labels, confidence, loss, np.stack(by_class, 1) if by_class else None)
+        probabilities = np.stack(by_class, 1) if by_class else None
+        return cls(list(images), true, labels, confidence, loss, probabilities, groups)
 
     @property
     def is_right(self) -> NDArray[np.bool_]:
@@ -66,16 +71,22 @@ class Predictions:
         """Values whose mean varies as the metric does. None unless these predictions give that score.
 
         For a metric that is no mean over images, they are the jackknife's pseudo-values of blocks of images.
+        A group's images are alike, so they give one value, or lie in one block.
         """
+        groups = np.arange(len(self.true)) if self.groups is None else self.groups
+        sizes = np.bincount(groups)
         if metric in ("accuracy", "loss"):
             values = self.loss if metric == "loss" else self.is_right.astype(np.float64)
-            return values if _agree(values.mean(), score) else None
+            if not _agree(mean := values.mean(), score):
+                return None
+            by_group: Floats = mean + np.bincount(groups, values - mean) / sizes.mean()
+            return by_group
         function, said = self._function(metric)
         if not function or said is None or not _agree(function(said, self.true), score):
             return None
-        if (count := min(_BLOCKS, len(said))) < 2:
+        if (count := min(_BLOCKS, len(sizes))) < 2:
             return None
-        block = permutation(len(said), 0, Purpose.SUBSET) % count
+        block = permutation(len(sizes), 0, Purpose.SUBSET)[groups] % count
         without = np.array([function(said[block != n], self.true[block != n]) for n in range(count)])
         return count * score - (count - 1) * without if np.isfinite(without).all() else None
 
@@ -91,6 +102,11 @@ class Predictions:
             }
         )
         return known.get(metric), self.probabilities if metric in ("auc", "map") else self.labels
+
+
+def _renumbered(groups: Indices) -> Indices:
+    """An image with none, which has -1, is a group by itself."""
+    return np.unique(np.where(groups < 0, -1 - np.arange(len(groups)), groups), return_inverse=True)[1]
 
 
 def _agree(found: float, score: float) -> bool:

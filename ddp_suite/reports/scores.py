@@ -3,7 +3,18 @@
 import math
 from collections.abc import Iterable
 
+from ddp_suite.errors import UserError
 from ddp_suite.runs.records import Metrics, Result, main_metric
+
+FROM_0_TO_1 = ("accuracy", "_macro_f1", "_auc", "_map")
+
+
+def check_margin(margin: float, figure: str) -> None:
+    if margin >= 1 and figure.endswith(FROM_0_TO_1):
+        raise UserError(
+            f"sweep.margin={margin:g} would tie all rows, since {figure} goes from 0 to 1. "
+            f"For {margin:g} in a hundred, give sweep.margin={margin / 100:g}."
+        )
 
 
 def is_percentage(name: str) -> bool:

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ddp_suite.reports.comparison import Comparison
+from ddp_suite.reports.rows import Row
 from ddp_suite.runs.files import write_csv
+from ddp_suite.runs.folder import RunFolder
 
 _CSV_VERDICT = (
     *("row", "verdict", "difference", "difference_low", "difference_high"),
@@ -28,7 +31,7 @@ def figure_columns(comparison: Comparison) -> dict[str, list[str]]:
         return {header.strip(): [_cell(row.mean(figure), row.spread(figure), show) for row in rows]}
 
     columns: dict[str, list[str]] = {
-        "runs": [str(len(row.runs)) for row in rows],
+        "runs": [str(len(row.counted)) for row in rows],
         **scores(comparison.split),
         "verdict": [(verdict.word or "-") if len(rows) > 1 else "-" for verdict in comparison.verdicts],
         "difference (95% interval)": [
@@ -39,6 +42,7 @@ def figure_columns(comparison: Comparison) -> dict[str, list[str]]:
             else "-"
             for verdict in comparison.verdicts
         ],
+        "when dropped": [_when_dropped(comparison, row) for row in rows],
         **scores("val"),
         **scores("test"),
         "images/s": [_cell(s.images_per_second, s.spread, whole) if s else "-" for s in comparison.speeds],
@@ -48,6 +52,12 @@ def figure_columns(comparison: Comparison) -> dict[str, list[str]]:
         "status": [row.status for row in rows],
     }
     return {header: cells for header, cells in columns.items() if set(cells) != {"-"}}
+
+
+def _when_dropped(comparison: Comparison, row: Row) -> str:
+    if row.mean(comparison.figure) is not None or not (scores := row.paused_scores(comparison.metric)):
+        return "-"
+    return f"{comparison.show(scores[max(scores)])} (at {max(scores):.0%})"
 
 
 def ranking(comparison: Comparison) -> list[list[str]]:
@@ -64,14 +74,14 @@ def ranking(comparison: Comparison) -> list[list[str]]:
 
 def write_summary(comparison: Comparison, path: Path) -> None:
     """A line per run, best first, each with the verdict on its row."""
-    judged = {}
+    judged: dict[RunFolder, list[Any]] = {}
     for index, (row, verdict) in enumerate(zip(comparison.rows, comparison.verdicts, strict=True)):
         speed = comparison.speeds[index]
-        cells = [index + 1, verdict.word, verdict.difference, *(verdict.interval or (None, None))]
+        cells: list[Any] = [index + 1, verdict.word, verdict.difference, *(verdict.interval or (None, None))]
         cells += [speed and speed.spread, comparison.speed_verdict(index)]
         unscored = [index + 1] + [None] * (len(cells) - 1)
-        for run in row.runs:
-            judged[run.folder] = unscored if run.figures.get(comparison.figure) is None else cells
+        judged |= {run.folder: unscored for run in row.runs}
+        judged |= {run.folder: cells for run in row.scored(comparison.figure)}
     runs = sorted(comparison.runs, key=lambda run: comparison.rank(run.figures.get(comparison.figure)))
     scores = [f"{split}_{name}" for split in ("val", "test") for name in (comparison.main_metric, "loss")]
     first = dict.fromkeys([*scores, "images_per_second", "seconds_to_best", "parameters"])

@@ -3,17 +3,19 @@
 import math
 import statistics
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Literal
 
 import numpy as np
 
-from ddp_suite.reports.intervals import Floats, Scores, SeedNoise, half_width
+from ddp_suite.reports.intervals import Floats, Scores, SeedNoise, guessed_noise, half_width, least_half_width
 from ddp_suite.reports.predictions import Predictions
 from ddp_suite.reports.rows import Row, RunSummary
+from ddp_suite.reports.scores import FROM_0_TO_1
 
-_FROM_0_TO_1 = ("accuracy", "_macro_f1", "_auc", "_map")
+_SEEDS_AFTER_ONE = 5
+_MOST_SEEDS = 20
 
 
 class Limit(Enum):
@@ -23,8 +25,7 @@ class Limit(Enum):
     NO_SPREAD = (
         "no verdict, since {figure} cannot be had image by image from predictions.csv. Two seeds give one"
     )
-    ONE_SEED = "the interval leaves out seed noise, since there is one seed. Add seed=1,2,3 to a sweep"
-    TWO_SEEDS = "two seeds leave a wide interval, and more may break the tie"
+    ONE_SEED = "there is one seed, so the interval allows for a cautious guess at seed noise"
     NO_IMAGES = (
         "the interval leaves out the luck of the images, "
         "since {figure} cannot be had image by image from predictions.csv"
@@ -33,13 +34,17 @@ class Limit(Enum):
 
 @dataclass(frozen=True)
 class Verdict:
-    word: Literal["best", "identical", "tied", "worse"] | None = None
+    word: Literal["best", "identical", "tied", "undecided", "worse"] | None = None
     difference: float | None = None
     """This row's score less the first's."""
     half_width: float = 0.0
     twin: int | None = None
     """The number of an earlier row that has the same weights."""
     limit: Limit | None = None
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    """What the difference can be at all, beside the first row's score."""
+    seeds_needed: int | None = None
+    """About how many would decide it, if seeds can."""
 
     @property
     def is_among_the_best(self) -> bool:
@@ -49,15 +54,18 @@ class Verdict:
     def interval(self) -> tuple[float, float] | None:
         if self.difference is None:
             return None
-        return self.difference - self.half_width, self.difference + self.half_width
+        low, high = self.bounds
+        return max(self.difference - self.half_width, low), min(self.difference + self.half_width, high)
 
 
-def judge(rows: list[Row], figure: str) -> list[Verdict]:
+def judge(rows: list[Row], figure: str, margin: float) -> list[Verdict]:
     """`rows` are ranked by `figure`, such as `val_accuracy`, and those that lack it come last."""
     scored = [row for row in rows if row.scored(figure)]
     if not scored:
         return [Verdict() for _ in rows]
     twins = _twins(scored, figure)
+    if figure.startswith("test_"):  # A choice by the test set would flatter its score.
+        return [Verdict(twin=twin) for twin in _twins(rows, figure)]
     data = scored[0].data(figure)
     rivals = [row for row, twin in zip(scored, twins, strict=True) if not twin and row.data(figure) == data]
     seeds = [_by_seed(runs, figure) for row in rivals for runs in _by_data(row, figure).values()]
@@ -71,25 +79,46 @@ def judge(rows: list[Row], figure: str) -> list[Verdict]:
             verdicts.append(Verdict("identical", 0.0))
         else:
             folds = list(zip(first, _scores(row, figure), strict=True))
-            verdicts.append(_compare(folds, len(rivals), noise, twin))
+            verdict = _compare(folds, len(rivals), noise, margin)
+            verdicts.append(replace(verdict, twin=twin, bounds=_bounds(scored[0], figure)))
     is_best = not verdicts or any(verdict.word for verdict in verdicts)
     return [Verdict("best" if is_best else None), *verdicts, *(Verdict() for _ in rows[len(scored) :])]
 
 
-def _compare(folds: list[tuple[Scores, Scores]], rows: int, noise: SeedNoise, twin: int | None) -> Verdict:
+def _compare(folds: list[tuple[Scores, Scores]], rows: int, noise: SeedNoise, margin: float) -> Verdict:
     if (width := half_width(folds, rows, noise)) is None:
-        return Verdict(twin=twin, limit=Limit.NO_SPREAD)
+        return Verdict(limit=Limit.NO_SPREAD)
     difference = statistics.fmean(other.mean - first.mean for first, other in folds)
+    seeds = min((len(scores.by_seed) for scores in folds[0] if scores.guessed_noise), default=0)
     limit = None
-    is_worse = abs(difference) > width
-    seeds = max(len(scores.by_seed) for scores in folds[0])
     if len(folds) == 1 and any(scores.by_image is None for scores in folds[0]):
         limit = Limit.NO_IMAGES
     elif len(folds) == 1 and seeds == 1:
         limit = Limit.ONE_SEED
-    elif len(folds) == 1 and seeds == 2 and not is_worse:
-        limit = Limit.TWO_SEEDS
-    return Verdict("worse" if is_worse else "tied", difference, width, twin, limit)
+    gap = abs(difference)
+    if gap + width <= margin:
+        return Verdict("tied", difference, width, limit=limit)
+    if gap > width:
+        return Verdict("worse", difference, width, limit=limit)
+    needed = _seeds_needed(seeds, width, least_half_width(folds, rows), max(gap, margin - gap))
+    return Verdict("undecided", difference, width, limit=limit, seeds_needed=needed)
+
+
+def _seeds_needed(seeds: int, width: float, least: float, enough: float) -> int | None:
+    """To narrow the interval from `width` to `enough`. Seeds leave `least` of it."""
+    if not seeds or (seeds > 2 and least >= enough):
+        return None
+    if seeds <= 2:  # Their noise is hardly known.
+        return _SEEDS_AFTER_ONE
+    needed = math.ceil(seeds * (width**2 - least**2) / (enough**2 - least**2))
+    return max(min(needed, _MOST_SEEDS), seeds + 2)
+
+
+def _bounds(first: Row, figure: str) -> tuple[float, float]:
+    mean = first.mean(figure) or 0
+    if figure.endswith(FROM_0_TO_1):
+        return -mean, 1 - mean
+    return -mean if figure.endswith("_loss") and mean >= 0 else -math.inf, math.inf
 
 
 def _twins(rows: list[Row], figure: str) -> list[int | None]:
@@ -98,7 +127,9 @@ def _twins(rows: list[Row], figure: str) -> list[int | None]:
     twins: list[int | None] = []
     for number, row in enumerate(rows, 1):
         hashes = frozenset(run.result.get("weights_hash") for run in row.scored(figure))
-        first = number if None in hashes else numbers.setdefault((hashes, row.data(figure)), number)
+        first = (
+            number if None in hashes or not hashes else numbers.setdefault((hashes, row.data(figure)), number)
+        )
         is_alike = math.isclose(row.mean(figure) or 0, rows[first - 1].mean(figure) or 0, rel_tol=1e-6)
         twins.append(first if first < number and is_alike else None)
     return twins
@@ -143,6 +174,10 @@ def _scores(row: Row, figure: str) -> list[Scores]:
         counts = runs[0].result["image_counts"]
         images = counts[figure.partition("_")[0]]
         by_seed = _by_seed(runs, figure)
-        scale = 1.0 if figure.endswith(_FROM_0_TO_1) else max(map(abs, by_seed.values()))
-        found.append(Scores(by_seed, _by_image(runs, figure), images, images / counts["train"], scale))
+        is_bounded = figure.endswith(FROM_0_TO_1)
+        scale = 1.0 if is_bounded else max(map(abs, by_seed.values()))
+        # A perfect score is still an image away from a mistake.
+        error = max(1 - statistics.fmean(by_seed.values()) if is_bounded else scale, (scale or 1) / images)
+        noise = guessed_noise(error, max(run.result["steps"] for run in runs))
+        found.append(Scores(by_seed, _by_image(runs, figure), images, images / counts["train"], scale, noise))
     return found

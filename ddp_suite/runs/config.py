@@ -1,5 +1,6 @@
 """A run's resolved settings, as plain nested dictionaries."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ SETTINGS = (*SECTIONS, "seed", "resume", "weights")
 """The top-level keys that a command reads. The user may add others, for interpolations to refer to."""
 CLASSIFICATION = "ddp_suite.tasks.Classification"
 CACHE_LIMIT_GB = 100.0
+MARGIN = 0.01
 NOT_RECORDED = "<not recorded>"
 """A stored value that cannot be compared with any other."""
 
@@ -41,6 +43,11 @@ def as_typed(value: object) -> str:
     """1e+09, and not 1000000000.0."""
     is_long = isinstance(value, float) and abs(value) >= 1e6 and float(f"{value:g}") == value
     return f"{value:g}" if is_long else str(value)
+
+
+def shortened(text: str, digits: int = 3) -> str:
+    """A number that a search has drawn, with no more digits than people read."""
+    return f"{float(text):.{digits}g}" if re.fullmatch(r"-?\d+\.\d{10,}(e[-+]\d+)?", text) else text
 
 
 def is_under(key: str, parents: Iterable[str]) -> bool:

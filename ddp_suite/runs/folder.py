@@ -144,7 +144,7 @@ class RunFolder:
         write_json(self.result_file, result | {"mlflow_run_id": mlflow_run_id, "error": error})
 
     def write_outcome(self, outcome: Outcome, result: Result) -> None:
-        """The one place where a run gets its final status."""
+        """The one place where a job gives its run a final status."""
         self.write_result(result | outcome.as_result())
 
     def close_if_abandoned(self, outcome: Outcome = VANISHED) -> None:
@@ -156,6 +156,15 @@ class RunFolder:
             if result["status"] == "running":
                 error = result["error"] or outcome.error or VANISHED.error
                 self.write_outcome(replace(outcome, error=error), result)
+
+    def drop(self) -> None:
+        """Of a paused run that will not go on, only best.pt stays. A resume starts it again."""
+        with self.locked():
+            result = self.read_result()
+            if result["status"] in ("paused", "dropped"):
+                self.write_result(result | {"status": "dropped", "checkpoint_step": None})
+                for file in reversed(self.resumable_checkpoints()):
+                    file.unlink()
 
     def append_record(self, record: Record) -> None:
         try:

@@ -48,6 +48,9 @@ class Job:
     """The keys that the user has just set. One that can have no effect is refused, unless a run goes on."""
     name: str | None = None
     sweep_id: str | None = None
+    pause_at: float | None = None
+    """The share of its steps after which a halving sweep has it wait."""
+    scores_test: bool = True
     started: float = field(default_factory=time.time)
 
     @property

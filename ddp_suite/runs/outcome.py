@@ -14,7 +14,7 @@ _SIGNALLED = 128  # As in a shell, plus the signal's number.
 
 @dataclass(frozen=True)
 class Outcome:
-    status: Literal["finished", "interrupted", "diverged", "failed", "refused"] = "finished"
+    status: Literal["finished", "paused", "interrupted", "diverged", "failed", "refused"] = "finished"
     error: str | None = None
     signal: int = 0
     """A request to stop. One that came too late to interrupt this job must still stop its sweep."""
@@ -58,13 +58,16 @@ class Outcome:
 
     @property
     def is_finished(self) -> bool:
-        return self.status == "finished"
+        """With all that it was asked to do, which may be to train until a pause."""
+        return self.status in ("finished", "paused")
 
     @property
     def exit_status(self) -> int:
         if self.status == "interrupted":
             return _SIGNALLED + self.signal
-        return {"finished": 0, "refused": UserError.exit_status}.get(self.status, JobError.exit_status)
+        if self.is_finished:
+            return 0
+        return (UserError if self.status == "refused" else JobError).exit_status
 
     def as_error(self) -> JobError:
         return (UserError if self.status == "refused" else JobError)(self.error)

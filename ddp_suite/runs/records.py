@@ -5,7 +5,7 @@ from typing import Any, Literal, TypedDict
 
 FORMAT_VERSION = 2
 
-Status = Literal["running", "finished", "failed", "diverged", "interrupted"]
+Status = Literal["running", "finished", "failed", "diverged", "interrupted", "paused", "dropped"]
 Kind = Literal["step", "epoch", "final", "logged", "system"]
 Metrics = dict[str, Any]
 """Numbers by name. One that was not measured, or is not finite, may be None."""
@@ -38,6 +38,13 @@ class BackendUsed(TypedDict):
     launcher: str
 
 
+class PauseScores(TypedDict):
+    """On val."""
+
+    latest: Metrics
+    averaged: Metrics
+
+
 class Result(TypedDict, total=False):
     """A run lacks the keys that it did not get far enough to know."""
 
@@ -60,6 +67,8 @@ class Result(TypedDict, total=False):
     best_epoch: int
     weights_hash: str
     stopped_early: bool
+    pauses: dict[str, PauseScores]
+    test_withheld: bool
     batch_size: int
     micro_batch_size: int
     classes: list[str]
@@ -116,6 +125,11 @@ def blank_result() -> Result:
         "mlflow_run_id": None,
         "history": {},
     }
+
+
+def pause_key(share: float) -> str:
+    """Of `pauses`."""
+    return f"{share:.4g}"
 
 
 def main_metric(result: Result) -> str:

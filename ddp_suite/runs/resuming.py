@@ -14,7 +14,7 @@ from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.job import Job, Start
 from ddp_suite.runs.keys import Trait, keys_with
 from ddp_suite.runs.logs import log
-from ddp_suite.runs.records import Result
+from ddp_suite.runs.records import Result, pause_key
 
 _LENGTH = ("trainer.epochs", "trainer.max_steps")
 
@@ -89,7 +89,9 @@ def _continued_run(job: Job, wait_seconds: float = 2) -> Job:
     is_finished = earlier.get("status") == "finished"
     if earlier.get("steps") or has_checkpoint or is_finished:
         _refuse_changes(stored, job.config, earlier)
-    is_done = is_finished and not _is_longer(stored, job.config, earlier)
+    owes_test = job.scores_test and earlier.get("test_withheld")
+    is_done = is_finished and not (_is_longer(stored, job.config, earlier) or owes_test)
+    is_done |= bool(job.pause_at and pause_key(job.pause_at) in earlier.get("pauses", {}))
     if earlier.get("checkpoint_step") is not None and not (has_checkpoint or is_done):
         raise UserError(
             f"Cannot resume {folder.path}: it had reached step {earlier['steps']}, but checkpoints/last.pt "

@@ -4,14 +4,15 @@ import hashlib
 import itertools
 import json
 import secrets
+import shlex
 import shutil
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from ddp_suite.errors import UserError, some
 from ddp_suite.runs import outputs, upgrade
@@ -26,6 +27,39 @@ from ddp_suite.runs.records import FORMAT_VERSION, Result, blank_result, has_sam
 
 _NO_EFFECT_ON_RESULTS = keys_with(Trait.NO_EFFECT_ON_RESULTS)
 _HYDRAS_FILES = ("multirun.yaml", "optimization_results.yaml")
+
+
+class Advice(TypedDict, total=False):
+    """What to do after a sweep."""
+
+    text: str
+    command: str
+
+
+@dataclass(frozen=True)
+class SweepCommand:
+    text: str
+    """As it was typed, without passwords."""
+    folder: Path
+    sweeper: Literal["grid", "halving", "search"]
+    swept_keys: list[str]
+    sweeps_by_itself: bool = False
+    """A config of it says `hydra.mode: MULTIRUN`."""
+    winner: tuple[str, ...] | None = None
+    """The overrides that halving has chosen."""
+
+    def changed(self, added: Iterable[str], removed: Collection[str] = ()) -> str:
+        """An added override replaces any of its key. One of `removed` that ends in a dot is a section."""
+        added = list(added)
+        keys = {*removed, *map(_key, added)}
+        sections = tuple(key for key in removed if key.endswith("."))
+        words = shlex.split(self.text)
+        kept = [word for word in words if not (_key(word) in keys or _key(word).startswith(sections))]
+        return shlex.join([*kept, *added])
+
+
+def _key(word: str) -> str:
+    return word.partition("=")[0].lstrip("+")
 
 
 @dataclass(frozen=True)

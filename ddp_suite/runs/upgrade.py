@@ -101,7 +101,8 @@ def _without_idle_folder_keys(stored: Config) -> Config:
 
 def _read_and_cut_as_it_was(stored: Config, classes: Callable[[], list[str]]) -> Config:
     """It looked for no copies, groups or files of splits, and asked nothing about odd labels."""
-    dataset = {"duplicates": "keep", "groups": False, "score_seen": False} | stored.get("dataset", {})
+    then = {"duplicates": "keep", "groups": False, "score_seen": False, "train_on_val": False}
+    dataset = then | stored.get("dataset", {})
     target = dataset.get("_target_")
     if target in _OWN_FORMATS:
         dataset |= {"eval_as": "val", "first_label": 0, "label_separator": None}

@@ -4,7 +4,6 @@ What has been sent is asked of MLflow and not remembered in the folder, so sendi
 from a copy of the folder or to another store too.
 """
 
-import itertools
 import re
 from contextlib import suppress
 from functools import partial
@@ -21,11 +20,11 @@ from ddp_suite.runs.files import read_csv, read_json, write_json
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.logs import printable
 from ddp_suite.runs.records import Record, Result
-from ddp_suite.runs.sweep import SweepFolder
+from ddp_suite.runs.sweep import Advice, SweepFolder
 from ddp_suite.tracking import lineage, models, names
 from ddp_suite.tracking.gpus import gpu_metrics
 from ddp_suite.tracking.points import Points
-from ddp_suite.tracking.store import Store, as_key
+from ddp_suite.tracking.store import LONGEST_VALUE, Store, as_key
 
 _NOTE_TAG = "mlflow.note.content"
 _POINTER = "The numbers are the rows of report.html and summary.csv, under Artifacts."
@@ -48,16 +47,16 @@ class SweepSender:
                 run_id, {"status": sweep["status"], "folder": folder.path, "command": sweep["command"]}
             )
             if sweep["status"] != "running" and folder.summary_file.exists():
-                self._send_outcome(sweep.get("verdict"))
+                self._send_outcome(sweep.get("verdict"), sweep.get("advice", []))
             store.set_status(run_id, sweep["status"])
             self._status = sweep["status"]
         return self._status != "running"
 
-    def _send_outcome(self, verdict: str | None) -> None:
+    def _send_outcome(self, verdict: str | None, advice: list[Advice]) -> None:
         folder = self._folder
         store = self._store
         run = self._store.client.get_run(self._run.info.run_id)
-        best = dict(zip(*itertools.islice(read_csv(folder.summary_file), 2), strict=False))
+        best = _best_line(folder)
         scores = {
             name: float(value)
             for name, value in best.items()
@@ -72,11 +71,27 @@ class SweepSender:
                 )
         # The UI shows this as the description, in Markdown. One that the user has added to stays.
         if verdict and run.data.tags.get(_NOTE_TAG, _POINTER).endswith(_POINTER):
-            note = re.sub(r"[\\`*_\[\]<>#&~|$!:@]", r"\\\g<0>", printable(verdict))
+            parts = [_as_markdown(verdict)]
+            for step in advice:
+                parts.append(_as_markdown(step["text"]))
+                parts += [f"    {printable(step['command'])}"] if "command" in step else []
+            note = "\n\n".join(parts)[: LONGEST_VALUE - len(_POINTER) - 2]
             store.set_tags(run.info.run_id, {_NOTE_TAG: f"{note}\n\n{_POINTER}"})
         for file in (folder.summary_file, folder.report_file):
             if file.is_file() and not file.is_symlink():
                 store.send_file(run.info.run_id, file)
+
+
+def _best_line(folder: SweepFolder) -> dict[str, str]:
+    """The best run of the first row, if val has chosen that."""
+    header, *cells = read_csv(folder.summary_file)
+    lines = [dict(zip(header, own, strict=False)) for own in cells]
+    scored = [line for line in lines if any(line[name] for name in line if name.startswith("val_"))]
+    return min(scored, key=lambda line: (line.get("row") != "1", not line.get("verdict")), default={})
+
+
+def _as_markdown(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>#&~|$!:@]", r"\\\g<0>", printable(text))
 
 
 class BenchSender:

@@ -27,7 +27,8 @@ logging.getLogger("mlflow").setLevel(logging.WARNING)
 _ID_TAG = "ddp_suite.id"
 _KIND_TAG = "mlflow.experimentKind"
 _POSTGRES_LOCK = 0x6464705F73756974  # Any number that is ours alone.
-_STATUSES = {"running": "RUNNING", "finished": "FINISHED", "interrupted": "KILLED"}
+_STATUSES = {"running": "RUNNING", "interrupted": "KILLED"}
+_STATUSES |= dict.fromkeys(("finished", "paused", "dropped"), "FINISHED")
 _ARTIFACTS = (
     "*.yaml",
     "*.png",
@@ -39,7 +40,7 @@ _ARTIFACTS = (
     "model/**/*",
 )
 _OWN_FILES = ("config.yaml", "result.json", "train.log", "bench.json", "bench.png", "environment.json")
-_LONGEST_VALUE = 5000
+LONGEST_VALUE = 5000
 
 
 class Store:
@@ -177,7 +178,7 @@ def as_metric_key(name: str) -> str:
 
 def as_entries(values: Mapping[str, Any]) -> dict[str, str]:
     """Keys and values as MLflow accepts them. config.yaml has them whole."""
-    return {as_key(name): hide_credentials(str(value))[:_LONGEST_VALUE] for name, value in values.items()}
+    return {as_key(name): hide_credentials(str(value))[:LONGEST_VALUE] for name, value in values.items()}
 
 
 def _user() -> str:

@@ -44,6 +44,7 @@ class TrainingState(TypedDict, total=False):
     loss_scale: dict[str, Any]
     progress: dict[str, Any]
     callbacks: dict[str, dict[str, Any]]
+    pause: dict[str, Any]
     model: Weights
 
 

@@ -23,6 +23,7 @@ def _by_image(scores: Mapping[str, Score]) -> dict[str, Score]:
 
 def write_predictions(folder: Path, scores: Mapping[str, Score], data: PreparedData, task: Task) -> None:
     rows: list[list[object]] = []
+    groups = data.source.groups_by_split()
     for split, score in _by_image(scores).items():
         found = score.predictions
         texts = [as_text(labels, task.classes) for labels in score.true_and_predicted() or ()]
@@ -31,9 +32,12 @@ def write_predictions(folder: Path, scores: Mapping[str, Score], data: PreparedD
             figures += found["probabilities"].unbind(1)
         # As NumPy's floats, which print with just the digits that tell them apart.
         columns = [data.source.splits()[split].names(), *texts, *(own.numpy() for own in figures)]
+        if groups:  # As numbers, since a patient's name should not travel with the scores.
+            columns.append(groups.get(split, np.full(len(found["loss"]), -1)))
         rows += ([split, *cells] for cells in zip(*columns, strict=True))
     if rows:
         header = ["split", "image", "true", "label", "confidence", "loss", *task.probability_columns()]
+        header += ["group"] if groups else []
         write_csv(folder / "predictions.csv", [header, *rows])
 
 

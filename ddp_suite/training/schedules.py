@@ -107,6 +107,7 @@ class Schedule:
         self._steps_per_tick = steps_per_epoch // self._ticks_per_epoch
         warmup_epochs = min(5, epochs / 10) if settings.warmup_epochs == "auto" else settings.warmup_epochs
         self._warmup_ticks = round(warmup_epochs * self._ticks_per_epoch)
+        self.warmup_steps = self._warmup_ticks * self._steps_per_tick
         self._ticks = epochs * self._ticks_per_epoch - self._warmup_ticks
         self._after_warmup = settings.make(optimizer)
         self._torch_groups = _cyclic_settings(optimizer)  # As a torch scheduler last left them.

@@ -30,6 +30,7 @@ _KEPT_WITHOUT_A_CHECKPOINT = (
     "name",
     "resumed_at_steps",
     "lineage",
+    "pauses",
 )
 
 
@@ -60,6 +61,9 @@ def first_result(job: Job, components: Components, runtime: Runtime, checkpoint:
     if job.earlier:  # From here on, a copy of the folder would be another run.
         result["lineage"] = [*result["lineage"], secrets.token_hex(3)]
     result |= {"status": "running", "error": None, "val": None, "test": None, "restarts": job.restarts}
+    result.pop("test_withheld", None)
+    if not job.scores_test and "test" in components.data.splits:
+        result["test_withheld"] = True
     return result | describe_run(components, runtime)
 
 
@@ -106,6 +110,8 @@ def begin_record(
     log.info("Folder: %s", shlex.quote(str(folder.path)))
     if job.has_checkpoint:
         _announce_resume(job, stored, components, result)
+    elif job.earlier.get("status") == "dropped":
+        log.warning("Its sweep dropped the run and its last checkpoint, so it starts again from step 0.")
     elif job.earlier.get("world_size"):
         log.warning("The run had saved no checkpoint yet, so it starts again from step 0.")
 

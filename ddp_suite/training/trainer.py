@@ -26,7 +26,7 @@ from ddp_suite.runs.config import Config
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.logs import log
 from ddp_suite.runs.outcome import Outcome
-from ddp_suite.runs.records import Kind, Metrics, Record, Result, blank_result
+from ddp_suite.runs.records import Kind, Metrics, PauseScores, Record, Result, blank_result, pause_key
 from ddp_suite.tasks import Task
 from ddp_suite.training.added_groups import refuse_groups_on_one_rank
 from ddp_suite.training.callback import Callback, is_passive
@@ -37,6 +37,7 @@ from ddp_suite.training.evaluation import Diverged, Evaluator, Score, as_metrics
 from ddp_suite.training.heartbeat import Heartbeat, RankStatus, Throughput
 from ddp_suite.training.learner import Learner
 from ddp_suite.training.optimizers import learning_rates
+from ddp_suite.training.pausing import Pause, Paused
 from ddp_suite.training.predictions import write_predictions
 from ddp_suite.training.probe import FittedProbe
 from ddp_suite.training.progress import Meter, Progress, Timetable
@@ -57,6 +58,7 @@ class Run:
     """The signal that asks this rank to stop, which is SIGALRM after `trainer.time_limit`."""
     probe: FittedProbe | None = None
     """If it has just given the model its head."""
+    pause_at: float | None = None
 
 
 class Trainer:
@@ -79,6 +81,10 @@ class Trainer:
         self._recorder = Recorder(run.folder, run.result, self._progress, self._world)
         self._checkpointer = Checkpointer(run.folder, self._settings, runtime, self.step if state else None)
         self._callbacks = self._own_callbacks(state["callbacks"] if state else {})
+        self._pause = None
+        if run.pause_at:
+            warmup_steps = self._learner.schedule.warmup_steps
+            self._pause = Pause(run.pause_at, self.total_steps, warmup_steps, (state or {}).get("pause", {}))
         self._first_step = self.step + 1
         self._wants_stop = False
         self._has_ended = False
@@ -209,6 +215,8 @@ class Trainer:
                 self._train()
                 self._test()
             outcome = Outcome()
+        except Paused:
+            outcome = Outcome("paused")
         except Interrupted as stop:
             outcome = Outcome("interrupted", f"Stopped by {stop.cause} at step {self.step}.", stop.signal)
         except Diverged as error:
@@ -263,6 +271,7 @@ class Trainer:
         last_step = epoch * self._timetable.steps_per_epoch
         self._learner.stopwatch.restart()
         while self.step < last_step and not self._is_over():
+            self._pause_if_due()
             rates = self._optimize(batches)
             self._call("on_step")
             if self._may_stop_at_any_step or self.step == self._first_step:
@@ -281,6 +290,8 @@ class Trainer:
         self._learner.stopwatch.begin_step(step, will_be_read=self._status_is_due(step))
         self._learner.step(self.step, batches, measure_norm=self._timetable.logs(step))
         self._progress.step = step
+        if self._pause and self._world.is_leader:
+            self._pause.observe(step, self.model)
         if self._timetable.opens_epoch(step):
             self._progress.learning_rates = learning_rates(self.optimizer)
         return learning_rates(self.optimizer) if self._timetable.logs(step) else {}
@@ -289,6 +300,8 @@ class Trainer:
         self._progress.stopped_early |= self._world.any(self._wants_stop)
 
     def _status_is_due(self, step: int) -> bool:
+        if self._pause and step == self._pause.step:
+            return True
         return self._timetable.logs(step) or self._checkpointer.is_due(step) or self._heartbeat.is_due(step)
 
     def _exchange_status(self) -> list[RankStatus]:
@@ -335,6 +348,17 @@ class Trainer:
         if number and self.step < self.total_steps:
             self._save_last_if_behind()
             raise Interrupted(number)
+
+    def _pause_if_due(self) -> None:
+        """Its scores go into no record, so that no callback or schedule acts on them."""
+        if not self._pause or self.step < self._pause.step:
+            return
+        self._save_last_if_behind()
+        latest = self._validate()["val"].metrics
+        self._evaluator.adopt(self._as_scored(self.model.state_dict() | self._pause.mean), self.step)
+        scores = PauseScores(latest=latest, averaged=self._score("val")["val"].metrics)
+        self.result["pauses"] = self.result.get("pauses", {}) | {pause_key(self._pause.share): scores}
+        raise Paused
 
     def _close_epoch(self, epoch: int, is_whole: bool) -> None:
         """A score that only a stop has called for is provisional.
@@ -383,7 +407,8 @@ class Trainer:
             self.task.load_state_dict(best["task"])
         self._runtime.broadcast(self.task.state_dict().values())
         self._evaluator.adopt(best.get("model"), self.step)
-        scores = self.final_scores = self._score("val", "test")
+        splits = ("val",) if self.result.get("test_withheld") else ("val", "test")
+        scores = self.final_scores = self._score(*splits)
         self._heartbeat.share_peak_memory(self._runtime.peak_memory_mib())
         write_predictions(self.folder, scores, self._components.data, self.task)
         self._record("final", self._progress.epochs, as_metrics(scores))
@@ -449,6 +474,8 @@ class Trainer:
         state = self._learner.state_dict()
         state["progress"] = self._progress.state_dict()
         state["callbacks"] = self._callback_states()
+        if self._pause:
+            state["pause"] = self._pause.state_dict()
         trained = self.model.state_dict()
         if self._as_scored(trained) is not trained:
             state["model"] = trained

@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -70,6 +71,31 @@ def test_no_image_or_patient_is_on_two_sides_in_any_layout_nor_after_files_are_a
         assert_apart(after["train"], after[split], scans)
         assert not set(before["train"]) & set(after[split])
     assert_apart(before["train"], after["val"], scans)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("own_splits", [("test",), ("val", "test")])
+def test_val_joins_train_but_for_what_it_shares_with_test(tmp_path, layout, own_splits):
+    scans = tangled(np.random.default_rng(0), True, own_splits)
+    scans += [Scan(400, "a", "late", own_splits[0]), Scan(401, "a", "late", "test")]
+    scans += [Scan(402, "a", "other", own_splits[0]), Scan(402, "a", "third", "test")]
+    read = layout(tmp_path / "set", scans)
+    usual = sides(builder(read).training_source())
+    joined = sides(builder(read, train_on_val=True).training_source())
+    assert joined.keys() == {"train", "test"} and joined["test"] == usual["test"]
+    assert_apart(joined["train"], joined["test"], scans)
+    patients = {scan.patient for scan in scans if scan.split == "test"}
+    barred = {scan.number for scan in scans if scan.patient in patients}
+    assert set(joined["train"]) >= set(usual["train"] + usual["val"]) - barred > set(usual["train"]) - barred
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("own_splits, cut", [((), {}), (("val",), {}), ((), {"folds": 3, "max_images": 20})])
+def test_each_val_image_keeps_its_group(tmp_path, layout, own_splits, cut):
+    scans = tangled(np.random.default_rng(0), True, own_splits)[:120]
+    source = builder(layout(tmp_path / "set", scans), **cut).training_source()
+    sizes = np.unique(source.groups_by_split()["val"], return_counts=True)[1]
+    assert sorted(sizes) == sorted(Counter(number // 3 for number in sides(source)["val"]).values())
 
 
 def test_train_loses_its_copies_of_test_unless_they_are_kept(tmp_path):

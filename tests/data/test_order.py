@@ -101,4 +101,4 @@ def test_cuts_follow_their_seed_and_a_subset_has_every_class():
     held = [hold_out(images, 0.1, seed)[1] for seed in (0, 0, 1)]
     assert Counter(held[0].labels) == {0: 10, 1: 2}
     assert held[0].fingerprint() == held[1].fingerprint() != held[2].fingerprint()
-    assert Counter(subset(images, 7, seed=0).labels) == {0: 5, 1: 1, 2: 1}
+    assert Counter(images.labels[subset(images.labels, 7, seed=0)]) == {0: 5, 1: 1, 2: 1}

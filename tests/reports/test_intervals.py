@@ -15,9 +15,9 @@ TRIALS = int(os.environ.get("DDP_SUITE_TEST_TRIALS", 600))
 AT_MOST = 0.07  # 5%, and what that many trials can add to it by chance.
 
 
-def scores(hits, first_seed=0):
+def scores(hits, first_seed=0, guess=1e-12):
     by_seed = {str(first_seed + n): float(own.mean()) for n, own in enumerate(hits)}
-    return Scores(by_seed, hits.astype(float), hits.shape[1], 0.25)
+    return Scores(by_seed, hits.astype(float), hits.shape[1], 0.25, guessed_noise=guess)
 
 
 def simulate(random, skills, seeds, seed_noise, images, own_taste=0.3):
@@ -88,10 +88,10 @@ def test_a_planted_gap_is_found_beside_an_equal_row(seeds, folds, gap):
     assert power >= 0.9 and alarms <= AT_MOST
 
 
-def test_one_seed_gives_scipys_paired_interval():
+def test_rows_with_nothing_random_give_scipys_paired_interval():
     first, other = simulate(np.random.default_rng(2), [1, 0.9], 1, 0, 5000)
     low, high = stats.ttest_rel(other[0] * 1.0, first[0] * 1.0).confidence_interval()
-    width = half_width([(scores(first), scores(other))], 2, SeedNoise.of([]))
+    width = half_width([(scores(first, guess=0), scores(other, guess=0))], 2, SeedNoise.of([]))
     assert width == pytest.approx((high - low) / 2, rel=0.005)
 
 
@@ -124,6 +124,21 @@ def test_the_jackknife_gives_the_spread_of_fresh_images(metric, function, is_mul
             errors.append(stats.sem(predictions.by_image(metric, found[-1])))
     assert np.mean(errors) == pytest.approx(np.std(found), rel=0.15)
     assert predictions.by_image(metric, 0.01) is None
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "macro_f1"])
+def test_images_of_one_group_are_not_independent(metric):
+    random, found, errors = np.random.default_rng(4), [], []
+    groups = np.repeat(np.arange(60), random.integers(1, 20, 60))
+    for trial in range(400):
+        true = random.integers(0, 2, 60)[groups]
+        labels = true ^ (random.normal(0, 1, 60)[groups] + random.normal(0, 0.3, len(groups)) > 0.8)
+        found.append(np.mean(true == labels) if metric == "accuracy" else metrics.macro_f1(labels, true))
+        if trial < 20:
+            both = (Predictions([], true, labels, None, None, None, own) for own in (groups, None))
+            errors.append([stats.sem(each.by_image(metric, found[-1])) for each in both])
+    grouped, independent = np.mean(errors, axis=0)
+    assert grouped == pytest.approx(np.std(found), rel=0.15) and independent < 0.5 * grouped
 
 
 def test_speeds_differ_only_beyond_their_spread():

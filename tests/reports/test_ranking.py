@@ -1,15 +1,18 @@
 """What a comparison ranks by and shows first, when nobody names a metric."""
 
 import csv
+from functools import partial
 
 import kit
 import numpy as np
+import torch
 
 from ddp_suite.callbacks import Checkpoints
 from ddp_suite.data import ArrayImages, Source
 from ddp_suite.reports.comparison import Comparison
+from ddp_suite.reports.predictions import Predictions
 from ddp_suite.reports.tables import write_summary
-from ddp_suite.runs.folder import find_runs
+from ddp_suite.runs.folder import RunFolder, find_runs
 from ddp_suite.tasks import MultiLabel
 
 
@@ -28,3 +31,20 @@ def test_a_tasks_own_metric_leads_the_summary_and_the_history(fit, tmp_path):
     write_summary(Comparison(find_runs([run.path])), tmp_path / "summary.csv")
     header, line = csv.reader((tmp_path / "summary.csv").read_text().splitlines())
     assert (header[1], float(line[1])) == ("val_map", run.result["val"]["map"])
+
+
+def test_drawn_rates_are_shown_with_the_digits_that_tell_them_apart(fit, tmp_path):
+    for rate in (0.012345678901234567, 0.012375678901234567, 0.2):
+        fit(optimizer=partial(torch.optim.SGD, lr=rate), trainer={"epochs": 1}, into=f"runs/{rate}")
+    rows = Comparison(find_runs([tmp_path / "runs"])).rows
+    assert {row.settings["optimizer.lr"] for row in rows} == {"0.01235", "0.01238", "0.2"}
+
+
+def test_predictions_have_each_images_group(fit, tmp_path):
+    plain = kit.patterns(train=90)
+    data = Source(plain.classes, plain.train, groups=[f"name {n // 3}" for n in range(90)])
+    run = fit(data=data, dataset={"val_fraction": 0.3})
+    found = Predictions.read(RunFolder(run.path), "val")
+    patients = [int(image) // 3 for image in found.images]
+    assert len(set(zip(patients, found.groups, strict=True))) == len(set(patients)) == found.groups.max() + 1
+    assert "name" not in (run.path / "predictions.csv").read_text()

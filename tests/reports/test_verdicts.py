@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 import shutil
 
 import numpy as np
@@ -24,8 +25,8 @@ def lines(file):
         return list(csv.DictReader(text))
 
 
-def compare(*runs, metric=None):
-    return Comparison([RunFolder(run.path) for run in runs], metric)
+def compare(*runs, metric=None, margin=None):
+    return Comparison([RunFolder(run.path) for run in runs], metric, margin)
 
 
 def words(comparison):
@@ -62,14 +63,17 @@ def test_a_sweep_ends_in_verdicts(runs):
     seed_noise = np.std([run.result["val"]["accuracy"] for run in runs[0]])
     assert float(tied["difference_high"]) < seed_noise  # Pairing cancels it.
     output = runs[0][0].output
-    assert "#1 (optimizer.lr=0.05) is best" in output and "#2 is tied with it; #3 is worse." in output
+    assert (
+        "#1 (optimizer.lr=0.05) is best" in output
+        and "#2 is tied with it, within 1 point; #3 is worse." in output
+    )
     assert "seed noise" not in output and "1000000000" not in output
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("metric", ["accuracy", "loss"])
-def test_one_seed_is_paired_by_image_and_says_what_it_leaves_out(runs, metric):
-    pair = runs[0][0], runs[2][0]
+def test_probes_are_paired_by_image_and_one_seed_of_training_is_trusted_less(runs, metric, tmp_path):
+    pair = [copy(run, tmp_path / run.path.name, steps=0) for run in (runs[0][0], runs[2][0])]
     first, other = (
         [
             float(line["loss"] if metric == "loss" else line["true"] == line["label"])
@@ -82,7 +86,43 @@ def test_one_seed_is_paired_by_image_and_says_what_it_leaves_out(runs, metric):
     assert words(comparison) == ["best", "worse"]
     expected = stats.ttest_rel(other, first).confidence_interval()
     assert comparison.verdicts[1].interval == pytest.approx(expected, abs=0.002)
-    assert "leaves out seed noise" in format_comparison(comparison)
+    assert "seed noise" not in format_comparison(comparison)
+    trained = compare(runs[0][0], runs[2][0], metric=f"val_{metric}")
+    assert trained.verdicts[1].half_width > 2 * comparison.verdicts[1].half_width
+    assert "guess at seed noise" in format_comparison(trained)
+
+
+@pytest.mark.slow
+def test_one_seed_is_undecided_and_the_printed_command_settles_it(shell):
+    job = [*JOB, "trainer.epochs=3", "optimizer.lr=0.05,0.0500001"]
+    output = shell.sweep(*job, into="my sweep")[0].output
+    assert "leads, with" in output and "#2 is undecided" in output and "fastest" not in output
+    (advice,) = json.loads((shell.folder / "my sweep/sweep.json").read_text())["advice"]
+    assert f"\n  {advice['command']}\n" in output
+    output = shell.run(*shlex.split(advice["command"])[1:], env={"COLUMNS": "60"}).output
+    assert output.count("Already finished") == 2 and "#2 is tied with it" in output
+    tables = [line for line in output.splitlines() if line[:3] in ("#  ", "1  ", "2  ")]
+    assert max(map(len, tables)) <= 60 and "parameters" in "".join(tables)
+
+
+@pytest.mark.slow
+def test_tied_needs_the_margin_and_an_interval_stays_within_the_metric(runs):
+    close = [*runs[0], *runs[1]]
+    assert [words(compare(*close, margin=margin))[1] for margin in (0.001, 0.05)] == ["undecided", "tied"]
+    assert compare(*close, margin=0.001).verdicts[1].seeds_needed is None  # An image is 0.0025.
+    wide = compare(*runs[0][:2], *runs[2][1:])
+    first, verdict = wide.rows[0].mean("val_accuracy"), wide.verdicts[1]
+    assert verdict.difference - verdict.half_width < -first
+    assert 0 <= first + verdict.interval[0] < first + verdict.interval[1] <= 1
+
+
+@pytest.mark.slow
+def test_with_no_val_split_there_is_no_winner(shell):
+    found = shell.sweep(*JOB, "dataset.train_on_val=true", "optimizer.lr=1e-9,0.05")
+    summary = lines(shell.folder / "sweep/summary.csv")
+    assert [(line["optimizer.lr"], line["verdict"]) for line in summary] == [("1e-09", ""), ("0.05", "")]
+    assert float(summary[0]["test_accuracy"]) < float(summary[1]["test_accuracy"])
+    assert "There is no winner" in found[0].output
 
 
 @pytest.mark.slow
@@ -140,19 +180,20 @@ def test_a_cut_predictions_file_is_named_and_not_used(runs, shell):
 @pytest.mark.slow
 def test_the_fastest_of_the_tied_is_named_only_if_it_is_faster(runs, tmp_path):
     def at_speed(run, speed):
-        twin = copy(run, tmp_path / f"{run.path.name} {speed}", images_per_second=speed)
+        twin = copy(run, tmp_path / str(len(list(tmp_path.iterdir()))), images_per_second=speed)
         records = twin.records()
         for number, record in enumerate(records):
             record["metrics"]["images_per_second"] = speed * (1 + 0.1 * (-1) ** number)
         (twin.path / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
         return twin
 
-    first, worse = at_speed(runs[0][0], 1000), at_speed(runs[2][0], 9000)
-    said = answer(compare(first, at_speed(runs[1][0], 2000), worse))
-    assert (
-        "fastest is #2 (optimizer.lr=0.0500001), at 2,000 images/s, 2.00x as fast as #1; it may score" in said
-    )
-    assert "none is faster beyond noise" in answer(compare(first, at_speed(runs[1][0], 1100), worse))
+    def said(speed, **more):
+        speeds = [1000, speed, 9000]
+        return answer(compare(*(at_speed(run, speeds[n]) for n in range(3) for run in runs[n]), **more))
+
+    assert "fastest is #2 (optimizer.lr=0.0500001), at 2,000 images/s, 2.00x as fast as #1." in said(2000)
+    assert "none is faster beyond noise" in said(1020)
+    assert "fastest" not in said(3000, margin=0)
 
 
 @pytest.mark.slow

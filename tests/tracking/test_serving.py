@@ -139,6 +139,6 @@ def test_a_finished_run_is_registered_by_resuming_it_with_its_own_best_weights(s
     assert not RunFolder(shell.resume(run, "trainer.epochs=5").path).has_current_classifier()
 
 
-def test_the_pages_recipe_for_scans_is_accepted(refusal, shell):
+def test_the_pages_recipe_for_scans_is_composed_and_gets_as_far_as_its_data(refusal, shell):
     shell.write(examples(PAGE))
-    assert re.search("scans.* does not exist|no folder", refusal("experiment=scans"))
+    assert "scans is not a folder" in refusal("experiment=scans")

@@ -117,11 +117,12 @@ def groups_of_paths(
 
 
 def numbered(groups: Mapping[str, Sequence[str]], names: Sequence[str]) -> dict[str, Indices]:
-    """In the order of train's. One of its images with no group is one by its name. -1 is for any other."""
+    """Train's come first. One of its images with no group is one by its name, and another split's is -1."""
     if not any(groups.get("train", ())):
         return {}
     own = [group or name for group, name in zip(groups["train"], names, strict=True)]
-    numbers = {group: number for number, group in enumerate(sorted(set(own)))}
+    held_out = {group for listed in groups.values() for group in listed} - {*own, ""}
+    numbers = {group: number for number, group in enumerate([*sorted(set(own)), *sorted(held_out)])}
     return {
         split: np.array([numbers.get(group, -1) for group in listed], np.int64)
         for split, listed in {**groups, "train": own}.items()

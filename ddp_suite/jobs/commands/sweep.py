@@ -7,14 +7,17 @@ import secrets
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
 from omegaconf import DictConfig, OmegaConf
+from pydantic import NonNegativeFloat
 
 from ddp_suite.checking import settings
 from ddp_suite.errors import JobError, UserError
@@ -24,11 +27,13 @@ from ddp_suite.jobs.config.composing import grid_size, most_ranks, swept_keys
 from ddp_suite.jobs.config.hydra_callback import JobFailed
 from ddp_suite.jobs.config.resolving import resolved
 from ddp_suite.jobs.config.search_path import hydra_runtime, job_overrides, shipped
+from ddp_suite.jobs.config.space import MOST_JOBS, Setting
 from ddp_suite.jobs.process import Process
 from ddp_suite.launch.host_share import share_of_host
 from ddp_suite.launch.requeueing import hearing_signals, requeue_if_preempted
 from ddp_suite.reports.announce import announce_sweep
-from ddp_suite.runs.config import as_typed
+from ddp_suite.reports.scores import check_margin
+from ddp_suite.runs.config import MARGIN, as_typed, flatten, shortened
 from ddp_suite.runs.credentials import hide_credentials
 from ddp_suite.runs.environment import installed_version
 from ddp_suite.runs.folder import RunFolder
@@ -36,18 +41,28 @@ from ddp_suite.runs.job import Job, Start
 from ddp_suite.runs.logs import log, log_to_console
 from ddp_suite.runs.outcome import Outcome
 from ddp_suite.runs.records import Result, higher_is_better
-from ddp_suite.runs.sweep import SweepFolder
+from ddp_suite.runs.sweep import SweepCommand, SweepFolder
 from ddp_suite.tracking.background import finish_tracking, undelivered
 from ddp_suite.tracking.destination import Destination
 
 _WORST = 1e30  # Hydra's Optuna sweeper cannot take NaN.
-_MOST_JOBS = 100_000
+_SWEEPERS: dict[str, Any] = {"BasicSweeper": "grid", "HalvingSweeper": "halving"}
 
 
 @dataclass(frozen=True)
 class SweepSettings:
     fail_fast: bool = False
     objective: str = "val_accuracy"
+    margin: NonNegativeFloat = MARGIN
+
+
+@dataclass(frozen=True)
+class Round:
+    """What is asked of the jobs that are launched together."""
+
+    pause_at: float | None = None
+    scores_test: bool = False
+    logs_model: bool = False
 
 
 class SweepStopped(BaseException):
@@ -59,34 +74,49 @@ class Sweep:
         sweeper = first.hydra.sweeper
         launcher = first.hydra.launcher
         placement = process.placement
-        self._is_search = not sweeper._target_.endswith("BasicSweeper")
+        kind = _SWEEPERS.get(sweeper._target_.rpartition(".")[2], "search")
         self._process = process if launcher._target_.endswith("BasicLauncher") else None
         """None if Hydra's launcher runs the jobs elsewhere."""
         self._is_submitit = "submitit" in launcher._target_
-        if not self._is_search and (size := grid_size(first, arguments.overrides)) > _MOST_JOBS:
-            raise UserError(f"This sweep has {size:,} jobs, which is over the limit of {_MOST_JOBS:,}.")
-        if placement.world_size > 1 and (self._is_search or not self._process):
+        if kind == "grid" and (size := grid_size(first, arguments.overrides)) > MOST_JOBS:
+            raise UserError(f"This sweep has {size:,} jobs, which is over the limit of {MOST_JOBS:,}.")
+        if placement.world_size > 1 and (kind == "search" or not self._process):
             raise UserError(
                 f"Under {placement.launcher} every rank steps through the sweep itself, so it must be a "
-                "plain grid. Start other sweepers and Hydra launchers without it, and set backend.nproc."
+                "plain grid or halving. Start other sweepers and Hydra launchers without it, and set "
+                "backend.nproc."
             )
         _check_study_storage(sweeper)
+        if kind == "halving":
+            _register_halving()
         sections = resolved(first, Path.cwd(), only=("mlflow", "sweep"))
         self._settings = settings(SweepSettings, "sweep", sections["sweep"])
         self._destination = settings(Destination, "mlflow", sections["mlflow"])
         self._folder = SweepFolder(path)
-        self._command = arguments.command
-        self._launch = secrets.token_hex(4)
+        self._launches = [secrets.token_hex(4)]
+        """One for each round."""
+        self._round = Round(scores_test=True, logs_model=True)
         self._draws = self._destination.enabled or bool(OmegaConf.select(first, "callbacks.plots"))
-        self._swept_keys = swept_keys(first, arguments.overrides)
+        keys = swept_keys(first, arguments.overrides)
+        self._command = SweepCommand(arguments.command, path, kind, keys, "MULTIRUN" in str(first.hydra.mode))
+        self._named_keys = list(dict.fromkeys([*keys, "seed"])) if kind == "halving" else keys
+        self._meeting = {}
+        if placement.world_size > 1 and kind == "halving":
+            self._meeting = flatten(resolved(first, Path.cwd(), only=("backend",)))
         self._most_ranks = max(most_ranks(first, arguments.overrides), placement.world_size)
         self._direction = str(sweeper.get("direction", ""))
         self._side_by_side = launcher.get("n_jobs", 1)
+        self.is_leader = placement.is_leader
         self._stop_signal = 0
         self._refusal = ""
         self._check_objective(Result())
+        check_margin(self._settings.margin, self._settings.objective)
         if self._side_by_side < 1:
             raise UserError("Say how many jobs share the host's cores and devices: hydra.launcher.n_jobs=2.")
+
+    @property
+    def _launch(self) -> str:
+        return self._launches[-1]
 
     @contextmanager
     def holding_its_folder(self) -> Iterator[None]:
@@ -94,9 +124,11 @@ class Sweep:
         folder = self._folder
         folder.refuse_files_in_the_way()
         with RunFolder(folder.path).locked():
-            name = self._destination.run_name or f"sweep {', '.join(self._swept_keys) or folder.path.name}"
+            keys = ", ".join(self._command.swept_keys)
+            name = self._destination.run_name or f"sweep {keys or folder.path.name}"
             started = folder.read().get("started", time.time())
-            folder.update(name=name, status="running", command=self._command, started=started)
+            folder.update(name=name, status="running", command=self._command.text, started=started)
+            folder.update(margin=self._settings.margin)
             folder.index_earlier_runs(self._launch)
             yield
 
@@ -133,19 +165,22 @@ class Sweep:
         is_leader = process.placement.is_leader
         log_to_console(is_leader)
         given = {override.key_or_group: override.value() for override in job_overrides(node)}
-        swept = (f"{key}={as_typed(given[key])}" for key in self._swept_keys if key in given)
+        swept = (f"{key}={shortened(as_typed(given[key]))}" for key in self._named_keys if key in given)
         name = hide_credentials(" ".join(swept))
         log.info("\nJob %d: %s", node.job.num, name)
-        job = Job({}, RunFolder(Path(hydra_runtime(node)["output_dir"])), self._command)
+        job = Job({}, RunFolder(Path(hydra_runtime(node)["output_dir"])), self._command.text)
         try:
             # sync=exact needs a shard for each rank, and jobs have the same bits only with the same shards.
             shards = OmegaConf.select(composed, "sync.shards", throw_on_resolution_failure=False)
             if "sync.shards" not in given and shards == shipped("sync/exact")["shards"] < self._most_ranks:
                 composed.sync.shards = self._most_ranks
                 log.info("sync.shards=%d, for the most ranks in this sweep.", self._most_ranks)
-            job = read_job(composed, self._command, self._swept_keys)
+            job = read_job(composed, self._command.text, self._command.swept_keys)
             sweep_id = self._folder.read().get("id")
             job = replace(job, start=Start.RESUME, name=name, sweep_id=sweep_id)
+            job = replace(job, pause_at=self._round.pause_at, scores_test=self._round.scores_test)
+            if not self._round.logs_model:
+                job.config["mlflow"] |= {"log_model": False, "register_as": None}
             if is_leader and self._process:
                 process.sender.follow(self._folder.path, self._destination)
             if is_leader:
@@ -165,11 +200,13 @@ class Sweep:
             if is_leader and job.config and self._folder.record_refusal(job, outcome):
                 process.sender.follow(job.folder.path, self._destination)
         if job.is_done:
-            log.info("Already finished, in %s.", job.folder.path)
+            log.info("Already %s, in %s.", "that far" if job.pause_at else "finished", job.folder.path)
             if is_leader and undelivered(job.folder):
                 process.sender.follow(job.folder.path, self._destination)
         if is_leader or self._process:  # Other ranks' folder is their own, and gives their status.
-            self._folder.report_job(self._launch, node.job.num, job.folder, outcome.exit_status)
+            has_lost = outcome.status == "diverged" and self._command.sweeper == "halving"
+            status = 0 if has_lost else outcome.exit_status
+            self._folder.report_job(self._launch, node.job.num, job.folder, status)
         self._stop_signal = outcome.signal
         if not outcome.is_finished:
             raise self._scored(failure(outcome))
@@ -183,7 +220,7 @@ class Sweep:
         value = (result["val"] or {}).get(self._settings.objective.removeprefix("val_"))
         try:
             self._check_objective(result)
-            if self._is_search and not result["val"]:
+            if self._command.sweeper == "search" and not result["val"]:
                 raise UserError("A search is judged on validation, never on test. Set dataset.val_fraction.")
         except UserError as error:
             if not self._process:
@@ -191,26 +228,70 @@ class Sweep:
             self._refusal = str(error)
         return self._scored(JobFailed()).objective if value is None else float(value)
 
-    def end(self, process: Process, crash: BaseException | None = None) -> int:
+    def play(self, kind: Round, launch: Callable[[int], None]) -> list[RunFolder | None]:
+        """One round of halving. `launch` takes the first job's number. A failed job gives no folder."""
+        first_number = len({run for run, _ in self._jobs()})
+        self._round = kind
+        self._launches.append(secrets.token_hex(4))
+        if self.is_leader:
+            self._folder.index_earlier_runs(self._launch)
+        launch(first_number)
         jobs = self._folder.jobs(self._launch)
+        has_failed = self._settings.fail_fast and any(status for _, status in jobs)
+        is_broken = self._process and self._process.guard.failure
+        if has_failed or is_broken or self._stop_signal or any(status > 128 for _, status in jobs):
+            raise SweepStopped
+        return [None if status else run for run, status in jobs]
+
+    def tell_ranks(self, message: Any) -> Any:
+        """Rank 0's, on each of a launcher's ranks."""
+        if not (self._process and self._meeting):
+            return message
+        from ddp_suite.jobs.ranks.agreement import rendezvous_settings  # It needs torch.
+
+        self._process.meet(*rendezvous_settings(self._meeting))
+        assert self._process.rendezvous
+        return self._process.rendezvous.broadcast(message)
+
+    def declare(self, winner: Setting | None) -> None:
+        self._command = replace(self._command, winner=winner)
+
+    def _jobs(self) -> list[tuple[RunFolder, int]]:
+        return [job for launch in self._launches for job in self._folder.jobs(launch)]
+
+    def end(self, process: Process, crash: BaseException | None = None) -> int:
+        jobs = self._jobs()
         stop_signal = signal.SIGINT if isinstance(crash, KeyboardInterrupt) else self._stop_signal
         worst = max({status for _, status in jobs} - {0}, key=lambda status: (status != 2, status), default=0)
-        exit_status = 128 + stop_signal if stop_signal else worst
+        lacks_a_winner = (
+            self.is_leader and self._command.sweeper == "halving" and self._command.winner is None
+        )
+        exit_status = 128 + stop_signal if stop_signal else worst or int(lacks_a_winner)
         if process.placement.is_leader and not self._folder.discard_if_unused():
             # A job with no config has no folder, though an earlier launch may have left one of its name.
             runs = [run for run, status in jobs if status != 2 or run.read_result().get("status") == "failed"]
-            runs = [run for run in runs if run.read_result()]
+            runs = [run for run in dict.fromkeys(runs) if run.read_result()]
             has_failed = exit_status or crash or self._refusal
             status = "interrupted" if exit_status > 128 else "failed" if has_failed else "finished"
             try:
-                announce_sweep(self._folder, runs, status, self._draws)
+                announce_sweep(self._command, runs, status, self._draws)
             finally:  # The jobs have ended, whatever becomes of their report.
                 self._folder.update(status=status)
+                for run in runs:
+                    if run.read_result()["status"] == "dropped" and undelivered(run):
+                        process.sender.follow(run.path, self._destination)
                 process.sender.follow(self._folder.path, self._destination)
                 finish_tracking(process.sender, runs, self._destination)
         if self._refusal:
             raise UserError(self._refusal)
         return exit_status
+
+
+def _register_halving() -> None:
+    """Hydra finds it by itself in a wheel, but not in an editable install."""
+    from hydra_plugins.ddp_suite_halving import HalvingSweeper
+
+    Plugins.instance().register(HalvingSweeper)
 
 
 def _check_study_storage(sweeper: DictConfig) -> None:

@@ -54,7 +54,9 @@ class TrainRunner(Runner):
         self._components = self._build(ranks, source)
         if job.sweep_id:
             objective = job.config["sweep"]["objective"]
-            self._components.check_monitor("sweep.objective", objective, needs_a_value=False)
+            self._components.check_monitor("sweep.objective", objective, needs_a_value=not job.scores_test)
+        if not job.scores_test and self._components.settings.eval_split == "test":
+            raise UserError("Halving scores only the winner on test. Leave out trainer.eval_split=test.")
         if job.has_checkpoint:
             startup.check_same_data(job, self._components)
         if job.has_checkpoint and self._process.placement.is_leader:
@@ -97,9 +99,8 @@ class TrainRunner(Runner):
                 return outcome, result | outcome.as_result()
             result["probe_penalty"] = probe.penalty
         state = checkpoint["training"] if checkpoint else None
-        self._trainer = Trainer(
-            self._components, runtime, Run(job.folder, job.config, result, state, stop_signal, probe)
-        )
+        run = Run(job.folder, job.config, result, state, stop_signal, probe, job.pause_at)
+        self._trainer = Trainer(self._components, runtime, run)
         outcome = self._trainer.fit()
         self._trainer.end(outcome)
         return outcome, self._trainer.result
