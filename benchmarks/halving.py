@@ -27,7 +27,7 @@ from ddp_suite.jobs.config.arguments import parse
 from ddp_suite.reports.comparison import Comparison
 from ddp_suite.reports.predictions import Predictions
 from ddp_suite.reports.rows import RunSummary
-from ddp_suite.runs.config import MARGIN
+from ddp_suite.reports.scores import MARGIN
 from ddp_suite.runs.folder import RunFolder, find_runs
 
 SEEDS = 5

@@ -11,9 +11,9 @@ from unittest import mock
 
 from ddp_suite.reports.predictions import Predictions
 from ddp_suite.reports.rows import Row, RunSummary
+from ddp_suite.reports.scores import MARGIN
 from ddp_suite.reports.speed import Speed
 from ddp_suite.reports.verdicts import judge
-from ddp_suite.runs.config import MARGIN
 from ddp_suite.runs.folder import find_runs
 
 DRAWS = 300

@@ -125,7 +125,7 @@ mlflow:
 sweep:
   fail_fast: false
   objective: val_accuracy
-  margin: 0.01
+  margin: null
 
 hydra:
   output_subdir: null

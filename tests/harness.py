@@ -115,7 +115,8 @@ class Shell:
 
     def __init__(self, folder):
         self.folder, self._commands, self._numbers = folder, [], itertools.count()
-        unwanted = ("MLFLOW_", "PYTHONDONTWRITEBYTECODE")  # Each new interpreter would compile the package.
+        # Each new interpreter would compile the package, and tables would follow the terminal's width.
+        unwanted = ("MLFLOW_", "PYTHONDONTWRITEBYTECODE", "COLUMNS")
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(unwanted)}
         self.environment = inherited | {
             "XDG_CACHE_HOME": str(folder / "cache"),

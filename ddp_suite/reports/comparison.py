@@ -6,10 +6,10 @@ from functools import cached_property
 
 from ddp_suite.errors import UserError, suggest
 from ddp_suite.reports.rows import Row, RunSummary
-from ddp_suite.reports.scores import is_percentage
+from ddp_suite.reports.scores import FROM_0_TO_1, MARGIN, is_percentage
 from ddp_suite.reports.speed import Speed
 from ddp_suite.reports.verdicts import Verdict, judge
-from ddp_suite.runs.config import MARGIN, shortened
+from ddp_suite.runs.config import shortened
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.keys import Trait, has_trait
 from ddp_suite.runs.records import Result, data_identity, higher_is_better, main_metric
@@ -52,15 +52,15 @@ class Comparison:
         if self.split == "val" and not self._has(wanted) and self._has(f"test_{self.metric}"):
             self.split = "test"
         self.figure = f"{self.split}_{self.metric}"
-        self.margin = self._latest_margin() if margin is None else margin
         self.rows = self._ranked(self._rows())
+        self.margin = self._usual_margin() if margin is None else margin
 
-    def _latest_margin(self) -> float:
-        """A sweep that is repeated with another margin leaves its finished runs' configs as they are."""
-        sweeps = {SweepFolder.around(run.folder) for run in self.runs}
-        sweep = sweeps.pop() if len(sweeps) == 1 else None
-        usual = min((run.margin for run in self.runs), default=MARGIN)
-        return float(sweep.read().get("margin", usual)) if sweep else usual
+    def _usual_margin(self) -> float:
+        """A sweep's own comes first: repeating it with another leaves the finished runs' configs alone."""
+        sweep, *others = {SweepFolder.around(run.folder) for run in self.runs}
+        given = [sweep.read().get("margin")] if sweep and not others else [run.margin for run in self.runs]
+        scale = 1 if self.figure.endswith(FROM_0_TO_1) else abs(self.rows[0].mean(self.figure) or 0)
+        return float(min(MARGIN * scale if margin is None else margin for margin in given))
 
     def _directions(self) -> dict[str, bool]:
         """Of all that a monitor can name."""

@@ -84,7 +84,9 @@ def answer(comparison: Comparison) -> str:
         for word in ("identical", "tied", "undecided", "worse")
     }
     points = 100 * comparison.margin
-    margin = f"{points:g} point{'' if points == 1 else 's'}" if comparison.unit else f"{comparison.margin:g}"
+    margin = (
+        f"{points:g} point{'' if points == 1 else 's'}" if comparison.unit else f"{comparison.margin:.2g}"
+    )
     clauses = [
         f"{numbers(found[word])} {one if len(found[word]) == 1 else several}"
         for word, one, several in (

@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass
 from functools import cached_property
 
-from ddp_suite.runs.config import MARGIN, as_typed, flatten, is_under, without_free_keys
+from ddp_suite.runs.config import as_typed, flatten, is_under, without_free_keys
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.records import Record, Result, data_identity, higher_is_better, pause_key
 
@@ -17,7 +17,7 @@ class RunSummary:
     result: Result
     settings: dict[str, str]
     objective: str | None
-    margin: float = MARGIN
+    margin: float | None = None
 
     @property
     def data(self) -> str:
@@ -35,7 +35,7 @@ class RunSummary:
             result,
             {key: as_typed(value) for key, value in (config["choices"] | values).items()},
             config.get("sweep", {}).get("objective"),
-            config.get("sweep", {}).get("margin", MARGIN),
+            config.get("sweep", {}).get("margin"),
         )
 
     @property

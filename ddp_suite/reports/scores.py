@@ -7,6 +7,7 @@ from ddp_suite.errors import UserError
 from ddp_suite.runs.records import Metrics, Result, main_metric
 
 FROM_0_TO_1 = ("accuracy", "_macro_f1", "_auc", "_map")
+MARGIN = 0.01
 
 
 def check_margin(margin: float, figure: str) -> None:

@@ -14,7 +14,6 @@ SETTINGS = (*SECTIONS, "seed", "resume", "weights")
 """The top-level keys that a command reads. The user may add others, for interpolations to refer to."""
 CLASSIFICATION = "ddp_suite.tasks.Classification"
 CACHE_LIMIT_GB = 100.0
-MARGIN = 0.01
 NOT_RECORDED = "<not recorded>"
 """A stored value that cannot be compared with any other."""
 

@@ -10,7 +10,7 @@ from collections import Counter
 import mlflow
 import numpy as np
 import pytest
-from harness import PLAIN_NET, TINY, Run, runs_in, trouble
+from harness import PLAIN_NET, TINY, TRAIN, Run, runs_in, trouble
 
 from ddp_suite.errors import UserError
 from ddp_suite.jobs.commands.halving import HalvingSettings
@@ -122,21 +122,22 @@ def test_the_last_fit_runs_as_printed_and_trains_on_val(unbroken, module_shell, 
     command = shlex.split(advice(module_shell.folder / "sweep")[-1]["command"])
     run = shell.train(*command[2:], "mlflow.enabled=false", "mlflow.register_as=null")
     assert run.result["image_counts"] == {"train": 96 + 90, "test": 13}
-    assert run.result["history"]["lr"][0] == 0.02 and run.result["test"]
+    assert run.checkpoint()["config"]["optimizer"]["lr"] == 0.02 and run.result["test"]
 
 
 @pytest.mark.slow
 def test_killed_twice_it_ends_as_the_unbroken_sweep_did(unbroken, module_shell, shell):
     # Amid the steps that are averaged for the second pause, and then in a finalist's last stretch.
-    for step in (16, 30):
-        job = [*SWEEP, "trainer.checkpoint_every_steps=5", *trouble("pause", "${oc.decode:${oc.env:AT}}")]
-        command = shell.start("train", "-m", *job, "hydra.sweep.dir=sweep", env={"AT": str(step)})
+    job = ["train", "-m", *SWEEP, "trainer.checkpoint_every_steps=5", "hydra.sweep.dir=sweep"]
+    job += [*trouble("pause", 0), "callbacks.trouble.step=${oc.env:AT}"]
+    for step in ("16", "30"):
+        command = shell.start(*job, env={"AT": step})
         command.wait_for((shell.folder / "troubled").exists)
         command.kill()
         command.wait(None)
         (shell.folder / "troubled").unlink()
     (shell.folder / "go-on").touch()
-    shell.run("train", "-m", *job, "hydra.sweep.dir=sweep", env={"AT": "30"})
+    shell.run(*job, env={"AT": "30"})
     assert ending(shell.folder / "sweep") == ending(module_shell.folder / "sweep")
     assert any(15 in run.result["resumed_at_steps"] for run in runs_in(shell.folder / "sweep"))
 
@@ -159,7 +160,8 @@ def test_under_torchrun_rank_0_chooses_for_all(small, shell):
 @pytest.mark.parametrize("launcher, plugin", [("side_by_side", "joblib"), ("submitit_local", "submitit")])
 def test_hydras_launchers_run_its_rounds(small, shell, launcher, plugin):
     pytest.importorskip(f"hydra_plugins.hydra_{plugin}_launcher")
-    shell.sweep(*SMALL, f"hydra/launcher={launcher}", "hydra.sweeper.max_seeds=1")
+    job = [*SMALL, f"hydra/launcher={launcher}", "hydra.sweeper.max_seeds=1", "hydra.sweep.dir=sweep"]
+    shell.spawn(*TRAIN, "-m", *job).wait()
     found = ending(shell.folder / "sweep")
     assert found["1e-09 seed=0"] == small["1e-09 seed=0"]
     assert found["0.02 seed=0"][:-1] == small["0.02 seed=0"][:-1] and found["0.02 seed=0"][-1]

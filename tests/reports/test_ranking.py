@@ -34,10 +34,10 @@ def test_a_tasks_own_metric_leads_the_summary_and_the_history(fit, tmp_path):
 
 
 def test_drawn_rates_are_shown_with_the_digits_that_tell_them_apart(fit, tmp_path):
-    for rate in (0.012345678901234567, 0.012375678901234567, 0.2):
+    for rate in (0.012345678901234567, 0.012335678901234567, 0.2):
         fit(optimizer=partial(torch.optim.SGD, lr=rate), trainer={"epochs": 1}, into=f"runs/{rate}")
     rows = Comparison(find_runs([tmp_path / "runs"])).rows
-    assert {row.settings["optimizer.lr"] for row in rows} == {"0.01235", "0.01238", "0.2"}
+    assert {row.settings["optimizer.lr"] for row in rows} == {"0.01235", "0.01234", "0.2"}
 
 
 def test_predictions_have_each_images_group(fit, tmp_path):

@@ -55,7 +55,7 @@ def test_the_page_in_a_browser(report, browser, tmp_path):
     page.on("request", lambda request: requests.append(request.url))
     page.goto(f"file://{alone}")
     assert page.title() == "Comparison of 7 runs"
-    assert "#1 (backend.nproc=1 optimizer.lr=0.05) is best" in page.locator("#answer").inner_text()
+    assert "#1 (backend.nproc=1 optimizer.lr=0.05) leads" in page.locator("#answer").inner_text()
     assert page.locator("#ranking tbody tr").count() == 4
     assert page.locator("#ranking tbody tr").last.inner_text().endswith("diverged")
     assert page.evaluate("document.documentElement.scrollWidth") == 900

@@ -42,7 +42,8 @@ def copy(run, folder, **result):
 @pytest.fixture(scope="module")
 def runs(module_shell):
     """By rate, then seed."""
-    found = module_shell.sweep(*JOB, "optimizer.lr=0.05,0.0500001,1e-9,1e9", "seed=1,2,3", status=1)
+    grid = ["optimizer.lr=0.05,0.0500001,1e-9,1e9", "seed=1,2,3"]
+    found = module_shell.sweep(*JOB, *grid, "sweep.margin=0.07", status=1)
     return [found[start : start + 3] for start in range(0, 12, 3)]
 
 
@@ -65,7 +66,7 @@ def test_a_sweep_ends_in_verdicts(runs):
     output = runs[0][0].output
     assert (
         "#1 (optimizer.lr=0.05) is best" in output
-        and "#2 is tied with it, within 1 point; #3 is worse." in output
+        and "#2 is tied with it, within 7 points; #3 is worse." in output
     )
     assert "seed noise" not in output and "1000000000" not in output
 
@@ -94,7 +95,7 @@ def test_probes_are_paired_by_image_and_one_seed_of_training_is_trusted_less(run
 
 @pytest.mark.slow
 def test_one_seed_is_undecided_and_the_printed_command_settles_it(shell):
-    job = [*JOB, "trainer.epochs=3", "optimizer.lr=0.05,0.0500001"]
+    job = [*JOB, "trainer.epochs=3", "sweep.margin=0.02", "optimizer.lr=0.05,0.0500001"]
     output = shell.sweep(*job, into="my sweep")[0].output
     assert "leads, with" in output and "#2 is undecided" in output and "fastest" not in output
     (advice,) = json.loads((shell.folder / "my sweep/sweep.json").read_text())["advice"]
@@ -108,7 +109,7 @@ def test_one_seed_is_undecided_and_the_printed_command_settles_it(shell):
 @pytest.mark.slow
 def test_tied_needs_the_margin_and_an_interval_stays_within_the_metric(runs):
     close = [*runs[0], *runs[1]]
-    assert [words(compare(*close, margin=margin))[1] for margin in (0.001, 0.05)] == ["undecided", "tied"]
+    assert [words(compare(*close, margin=margin))[1] for margin in (0.001, 0.1)] == ["undecided", "tied"]
     assert compare(*close, margin=0.001).verdicts[1].seeds_needed is None  # An image is 0.0025.
     wide = compare(*runs[0][:2], *runs[2][1:])
     first, verdict = wide.rows[0].mean("val_accuracy"), wide.verdicts[1]
@@ -261,7 +262,10 @@ def test_a_metric_on_a_small_scale_is_judged_on_that_scale(runs, tmp_path):
     def with_error(run, error):
         known = run.result["higher_is_better"] | {"error": False}
         score = run.result["val"] | {"error": error}
-        return copy(run, tmp_path / run.path.name, val=score, higher_is_better=known)
+        twin = copy(run, tmp_path / run.path.name, val=score, higher_is_better=known)
+        config = twin.path / "config.yaml"
+        config.write_text(config.read_text().replace("margin: 0.07", "margin: null"))
+        return twin
 
     both = [with_error(run, 1e-6 * (10 * n + seed)) for n in (1, 2) for seed, run in enumerate(runs[n][::-1])]
     assert words(compare(*both, metric="val_error")) == ["best", "worse"]

@@ -33,7 +33,7 @@ from ddp_suite.launch.host_share import share_of_host
 from ddp_suite.launch.requeueing import hearing_signals, requeue_if_preempted
 from ddp_suite.reports.announce import announce_sweep
 from ddp_suite.reports.scores import check_margin
-from ddp_suite.runs.config import MARGIN, as_typed, flatten, shortened
+from ddp_suite.runs.config import as_typed, flatten, shortened
 from ddp_suite.runs.credentials import hide_credentials
 from ddp_suite.runs.environment import installed_version
 from ddp_suite.runs.folder import RunFolder
@@ -53,7 +53,7 @@ _SWEEPERS: dict[str, Any] = {"BasicSweeper": "grid", "HalvingSweeper": "halving"
 class SweepSettings:
     fail_fast: bool = False
     objective: str = "val_accuracy"
-    margin: NonNegativeFloat = MARGIN
+    margin: NonNegativeFloat | None = None
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Sweep:
         self._stop_signal = 0
         self._refusal = ""
         self._check_objective(Result())
-        check_margin(self._settings.margin, self._settings.objective)
+        check_margin(self._settings.margin or 0, self._settings.objective)
         if self._side_by_side < 1:
             raise UserError("Say how many jobs share the host's cores and devices: hydra.launcher.n_jobs=2.")
 
