@@ -21,7 +21,7 @@ pytestmark = pytest.mark.wheel
 def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     source = folder / "source"  # A copy, so that an old build folder can add nothing.
-    for name in ("ddp_suite", "conf", "experiments"):
+    for name in ("ddp_suite", "conf", "experiments", "hydra_plugins"):
         shutil.copytree(REPOSITORY / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(REPOSITORY / name, source)
