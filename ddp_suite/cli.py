@@ -67,7 +67,7 @@ _COMMANDS = {
         "[OVERRIDES]", "check that a job computes what a serial fp32 run on the CPU does", starts_ranks=True
     ),
     "report": _Command(
-        "DIR... [output=DIR] [metric=val_NAME] [overwrite=true]",
+        "DIR... [output=DIR] [metric=val_NAME] [sweep.margin=0.01] [overwrite=true]",
         "one HTML page that compares runs or sweeps, or describes one run",
         on_every_rank=False,
     ),

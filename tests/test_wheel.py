@@ -47,7 +47,7 @@ def user(tmp_path):
 
 def test_the_wheel_holds_every_module_config_and_recipe(installed, user):
     bin, wheel, files = installed
-    expected = {name if name.startswith("ddp_suite/") else f"ddp_suite/{name}" for name in files}
+    expected = {name if name.startswith(("ddp_suite/", "hydra_")) else f"ddp_suite/{name}" for name in files}
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name} == expected
     place = user.spawn(
         bin / "python", "-c", "import ddp_suite.jobs.config.search_path as s; print(s.CONF)"
@@ -63,7 +63,8 @@ def test_every_command_works(installed, user):
     job = ["experiment=debug", "dataset=folder", "dataset.root=photos"]
     assert "cpu_gloo: available" in run("doctor")
     assert "cached" in run("prepare", *job)
-    assert "MLflow: mlflow ui" in run("train", "-m", *job, "seed=1,2", "hydra.sweep.dir=sweep")
+    halving = ["hydra/sweeper=halving", "hydra.sweeper.max_seeds=2", "seed=1,2"]
+    assert "MLflow: mlflow ui" in run("train", "-m", *job, *halving, "hydra.sweep.dir=sweep")
     assert [job.result["status"] for job in runs_in(user.folder / "sweep")] == ["finished"] * 2
     run("evaluate", "checkpoint=sweep/0", "output=scores")
     run("predict", "checkpoint=sweep/0", "input=photos", "output=labels.csv")

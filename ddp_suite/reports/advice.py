@@ -1,6 +1,7 @@
 """What to type after a sweep: the command that settles it, and the winner's last fit."""
 
 import shlex
+import statistics
 
 from ddp_suite.reports.comparison import Comparison
 from ddp_suite.reports.conclusion import numbers
@@ -14,6 +15,11 @@ def advise(comparison: Comparison, command: SweepCommand) -> list[Advice]:
     found = _settling(comparison, command)
     if command.winner is not None:
         found = [*_choice(comparison, command.winner), *found, _last_fit(comparison, command)]
+    if any("command" in step for step in found):
+        if command.launcher:
+            found.append(Advice(text=f"Start it with {command.launcher}, on as many ranks as this sweep."))
+        if "***" in command.text:
+            found.append(Advice(text="Type the password again in place of ***."))
     return found
 
 
@@ -77,20 +83,23 @@ def _last_fit(comparison: Comparison, command: SweepCommand) -> Advice:
     """What val has decided in the winner's runs must now be said."""
     runs = comparison.rows[0].scored(comparison.figure)
     config = runs[0].folder.read_config()
-    added = [*(command.winner or ()), "dataset.train_on_val=true"]
+    added = [*command.as_one_run, *(command.winner or ()), "dataset.train_on_val=true"]
     removed = [*command.swept_keys, "--multirun", "-m", "dataset.val_fraction", "dataset.split_seed"]
     removed += ["hydra/sweeper", "hydra/launcher", "hydra.sweeper.", "hydra.launcher.", "hydra.sweep."]
-    if command.sweeps_by_itself:
-        added.append("hydra.mode=RUN")
     if config["dataset"]["folds"]:
         added += ["dataset.folds=null", "dataset.fold=null"]
     if penalty := runs[0].result.get("probe_penalty"):
         added.append(f"adapt.penalty={penalty:.3g}")
     if config["choices"]["scheduler"] == "plateau":
         added += ["scheduler.monitor=train_loss", "++scheduler.mode=min"]
-    if "early_stopping" in config["callbacks"]:
-        epochs = round(sum(run.result["best_epoch"] for run in runs) / len(runs))
-        added += ["~callbacks.early_stopping", f"trainer.epochs={max(epochs, 1)}"]
+    best_epoch = round(statistics.fmean(run.result["best_epoch"] for run in runs))
+    if stops_early := "early_stopping" in config["callbacks"]:
+        added.append("~callbacks.early_stopping")
+    if penalty and not best_epoch:  # No epoch has beaten the probe.
+        added.insert(0, "adapt=probe")
+        removed.append("adapt.")
+    elif stops_early or best_epoch <= config["trainer"]["epochs"] / 2:
+        added.append(f"trainer.epochs={max(best_epoch, 1)}")
     return Advice(
         text="For the last fit, on train and val together:", command=command.changed(added, removed)
     )

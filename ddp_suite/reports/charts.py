@@ -81,7 +81,7 @@ def _differences(figure: Figure, rows: list[_Line], comparison: Comparison) -> N
     axes = figure.subplots()
     scale = 100 if comparison.unit else 1
     for place, ((_, colour, _), verdict) in enumerate(zip(rows, comparison.verdicts, strict=False)):
-        if verdict.word:
+        if verdict.word and (place == 0 or verdict.interval):
             middle = scale * (verdict.difference or 0)
             arms = (
                 [[abs(scale * end - middle)] for end in verdict.interval or ()]

@@ -108,14 +108,18 @@ class Comparison:
         ]
 
     def _ranked(self, rows: list[Row]) -> list[Row]:
-        """A row that lacks a fold comes after those that have it: it may lack the hardest."""
+        """A row that lacks a fold comes after those that have it: it may lack the hardest.
+
+        One with a run that diverged comes after those with none, however well its others did.
+        """
         all_data = {row.data(self.figure) for row in rows}
 
         def place(row: Row) -> tuple[object, ...]:
             is_unscored, score = self.rank(row.mean(self.figure))
             own = row.data(self.figure)
             share, paused = max(row.paused_scores(self.metric).items(), default=(0, None))
-            return is_unscored, any(own < other for other in all_data), score, -share, self.rank(paused)
+            lacks_a_fold = any(own < other for other in all_data)
+            return is_unscored, lacks_a_fold, row.has_diverged, score, -share, self.rank(paused)
 
         return sorted(rows, key=place)
 

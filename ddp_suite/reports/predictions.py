@@ -3,6 +3,7 @@
 import csv
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,6 +103,15 @@ class Predictions:
             }
         )
         return known.get(metric), self.probabilities if metric in ("auc", "map") else self.labels
+
+
+def read_groups(folder: RunFolder, split: str) -> Indices | None:
+    """Of a run without any, only the header is read."""
+    with suppress(OSError, ValueError, csv.Error):
+        if next(iter(read_csv(folder.predictions_file)), [])[-1:] == ["group"]:
+            found = Predictions.read(folder, split)
+            return found.groups if found else None
+    return None
 
 
 def _renumbered(groups: Indices) -> Indices:

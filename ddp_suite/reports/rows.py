@@ -115,6 +115,10 @@ class Row:
         """A probe takes no steps, and has nothing random in it."""
         return any(run.result["steps"] for run in self.runs)
 
+    @property
+    def has_diverged(self) -> bool:
+        return any(run.result["status"] == "diverged" for run in self.runs)
+
     @cached_property
     def counted(self) -> list[RunSummary]:
         """The run that got a setting through halving was lucky, so new seeds take its place."""

@@ -9,8 +9,9 @@ from typing import Literal
 
 import numpy as np
 
+from ddp_suite.data.randomness import Indices
 from ddp_suite.reports.intervals import Floats, Scores, SeedNoise, guessed_noise, half_width, least_half_width
-from ddp_suite.reports.predictions import Predictions
+from ddp_suite.reports.predictions import Predictions, read_groups
 from ddp_suite.reports.rows import Row, RunSummary
 from ddp_suite.reports.scores import FROM_0_TO_1
 
@@ -25,6 +26,7 @@ class Limit(Enum):
     NO_SPREAD = (
         "no verdict, since {figure} cannot be had image by image from predictions.csv. Two seeds give one"
     )
+    DIVERGED = "worse whatever the score, since a run diverged"
     ONE_SEED = "there is one seed, so the interval allows for a cautious guess at seed noise"
     NO_IMAGES = (
         "the interval leaves out the luck of the images, "
@@ -70,15 +72,18 @@ def judge(rows: list[Row], figure: str, margin: float) -> list[Verdict]:
     rivals = [row for row, twin in zip(scored, twins, strict=True) if not twin and row.data(figure) == data]
     seeds = [_by_seed(runs, figure) for row in rivals for runs in _by_data(row, figure).values()]
     noise = SeedNoise.of(list(scores.values()) for scores in seeds)
-    first = _scores(scored[0], figure) if len(rivals) > 1 else []
+    groups = _groups(rivals, figure) if len(rivals) > 1 else {}
+    first = _scores(scored[0], figure, groups) if len(rivals) > 1 else []
     verdicts = list[Verdict]()
     for row, twin in zip(scored[1:], twins[1:], strict=True):
         if row.data(figure) != data:
             verdicts.append(Verdict(twin=twin, limit=Limit.OTHER_DATA))
+        elif row.has_diverged and not scored[0].has_diverged:
+            verdicts.append(Verdict("worse", twin=twin, limit=Limit.DIVERGED))
         elif twin == 1:
             verdicts.append(Verdict("identical", 0.0))
         else:
-            folds = list(zip(first, _scores(row, figure), strict=True))
+            folds = list(zip(first, _scores(row, figure, groups), strict=True))
             verdict = _compare(folds, len(rivals), noise, margin)
             verdicts.append(replace(verdict, twin=twin, bounds=_bounds(scored[0], figure)))
     is_best = not verdicts or any(verdict.word for verdict in verdicts)
@@ -154,13 +159,26 @@ def _by_seed(runs: list[RunSummary], figure: str) -> dict[str, float]:
     return {seed: Row({}, own).mean(figure) or 0 for seed, own in _repeats(runs).items()}
 
 
-def _by_image(runs: list[RunSummary], figure: str) -> Floats | None:
+def _groups(rows: list[Row], figure: str) -> dict[str, Indices]:
+    """By data, from any run that has them. An earlier release's has none, and all must be paired alike."""
+    found = {}
+    for run in (run for row in rows for run in row.scored(figure)):
+        if (
+            run.data not in found
+            and (groups := read_groups(run.folder, figure.partition("_")[0])) is not None
+        ):
+            found[run.data] = groups
+    return found
+
+
+def _by_image(runs: list[RunSummary], figure: str, groups: Indices | None) -> Floats | None:
     split, _, metric = figure.partition("_")
     by_seed = []
     for repeats in _repeats(runs).values():
         own = []
         for run in repeats:
             predictions = Predictions.read(run.folder, split)
+            predictions = predictions and replace(predictions, groups=groups)
             if not predictions or (values := predictions.by_image(metric, run.figures[figure] or 0)) is None:
                 return None
             own.append(values)
@@ -168,7 +186,7 @@ def _by_image(runs: list[RunSummary], figure: str) -> Floats | None:
     return np.stack(by_seed)
 
 
-def _scores(row: Row, figure: str) -> list[Scores]:
+def _scores(row: Row, figure: str, groups: dict[str, Indices]) -> list[Scores]:
     found = []
     for runs in _by_data(row, figure).values():
         counts = runs[0].result["image_counts"]
@@ -179,5 +197,6 @@ def _scores(row: Row, figure: str) -> list[Scores]:
         # A perfect score is still an image away from a mistake.
         error = max(1 - statistics.fmean(by_seed.values()) if is_bounded else scale, (scale or 1) / images)
         noise = guessed_noise(error, max(run.result["steps"] for run in runs))
-        found.append(Scores(by_seed, _by_image(runs, figure), images, images / counts["train"], scale, noise))
+        by_image = _by_image(runs, figure, groups.get(runs[0].data))
+        found.append(Scores(by_seed, by_image, images, images / counts["train"], scale, noise))
     return found

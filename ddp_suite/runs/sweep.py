@@ -43,8 +43,9 @@ class SweepCommand:
     folder: Path
     sweeper: Literal["grid", "halving", "search"]
     swept_keys: list[str]
-    sweeps_by_itself: bool = False
-    """A config of it says `hydra.mode: MULTIRUN`."""
+    as_one_run: list[str]
+    """What a single run needs in place of a recipe's sweep."""
+    launcher: str | None
     winner: tuple[str, ...] | None = None
     """The overrides that halving has chosen."""
 

@@ -38,7 +38,8 @@ class Pause:
         for key, value in model.state_dict().items():
             if value.is_floating_point():
                 now = value.float()
-                self.mean[key] = self.mean.get(key, now).to(now.device).lerp(now, 1 / self._count)
+                mean = self.mean.get(key, now).to(now.device).lerp(now, 1 / self._count)
+                self.mean[key] = mean.where(now.isfinite(), now)  # An attention mask is meant to be infinite.
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self.step, "count": self._count, "mean": self.mean}

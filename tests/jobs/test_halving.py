@@ -10,12 +10,14 @@ from collections import Counter
 import mlflow
 import numpy as np
 import pytest
+import torch
 from harness import PLAIN_NET, TINY, TRAIN, Run, runs_in, trouble
 
 from ddp_suite.errors import UserError
 from ddp_suite.jobs.commands.halving import HalvingSettings
 from ddp_suite.jobs.config.arguments import parse
 from ddp_suite.jobs.config.space import settings_of
+from ddp_suite.training.pausing import Pause
 
 # 36 steps, with pauses after 9, inside an epoch, and after 18, at an epoch's end.
 JOB = [*TINY, *PLAIN_NET, "+dataset.train=96", "+dataset.val=90", "trainer.epochs=6", "sync=exact"]
@@ -174,6 +176,48 @@ def test_it_needs_a_val_split_and_a_setting_that_does_not_diverge(shell):
     assert "only the winner on test" in shell.refuse(*job, "trainer.eval_split=test")
     assert "sweep.margin=0.02" in shell.refuse(*job, "sweep.margin=2")
     assert "No run has finished" in shell.run(*job, "optimizer.lr=1e30,1e31", status=1).output
+
+
+RECIPE = """
+defaults:
+  - override /hydra/sweeper: halving
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    finalists: 1
+    max_seeds: 1
+    params: {optimizer.momentum: "0.1,0.2", optimizer.weight_decay: 0.003, dataset.fold: "0,1"}
+"""
+
+
+@pytest.mark.slow
+def test_the_last_fit_of_a_recipe_with_folds_needs_no_val(shell):
+    shell.write({"experiments/mine.yaml": RECIPE})
+    job = [*JOB, "experiment=mine", "dataset.folds=2", "optimizer.momentum=0.8", "optimizer.lr=1e-9,0.05"]
+    job += [
+        "scheduler=plateau",
+        "+callbacks=early_stopping",
+        "mlflow.tracking_uri=http://127.0.0.1/?token=abc",
+    ]
+    runs = shell.sweep(*job)
+    assert [run.result["status"] for run in runs] == ["dropped"] * 2 + ["finished"] * 2
+    *_, last_fit, password = advice(shell.folder / "sweep")
+    assert "abc" not in last_fit["command"] and "***" in password["text"]
+    run = shell.train(*shlex.split(last_fit["command"])[2:])
+    config = run.checkpoint()["config"]
+    assert [config["optimizer"][key] for key in ("lr", "momentum", "weight_decay")] == [0.05, 0.8, 0.003]
+    assert config["trainer"]["epochs"] == round(np.mean([own.result["best_epoch"] for own in runs[2:]]))
+
+
+def test_the_mean_is_of_the_last_third_and_keeps_an_infinite_mask():
+    model = torch.nn.Linear(1, 1)
+    model.register_buffer("mask", torch.tensor([0, -math.inf]))
+    pause = Pause(0.1, 90, warmup_steps=12, state={})
+    for step in range(1, 13):
+        model.weight.data.fill_(step)
+        pause.observe(step, model)
+    assert (pause.step, pause.mean["weight"].item()) == (12, np.mean([9, 10, 11, 12]))
+    assert pause.mean["mask"].tolist() == [0, -math.inf]
 
 
 @pytest.mark.parametrize(

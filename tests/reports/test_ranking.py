@@ -12,6 +12,7 @@ from ddp_suite.data import ArrayImages, Source
 from ddp_suite.reports.comparison import Comparison
 from ddp_suite.reports.predictions import Predictions
 from ddp_suite.reports.tables import write_summary
+from ddp_suite.runs.files import read_csv, write_csv
 from ddp_suite.runs.folder import RunFolder, find_runs
 from ddp_suite.tasks import MultiLabel
 
@@ -48,3 +49,10 @@ def test_predictions_have_each_images_group(fit, tmp_path):
     patients = [int(image) // 3 for image in found.images]
     assert len(set(zip(patients, found.groups, strict=True))) == len(set(patients)) == found.groups.max() + 1
     assert "name" not in (run.path / "predictions.csv").read_text()
+
+    # An earlier release wrote no groups.
+    old = fit(data=data, dataset={"val_fraction": 0.3}, trainer={"epochs": 1}, into="old")
+    with_groups = Comparison(find_runs([run.path, old.path])).verdicts
+    file = old.path / "predictions.csv"
+    write_csv(file, [line[:-1] for line in read_csv(file)])
+    assert Comparison(find_runs([run.path, old.path])).verdicts == with_groups and with_groups[1].half_width

@@ -118,6 +118,14 @@ def test_tied_needs_the_margin_and_an_interval_stays_within_the_metric(runs):
 
 
 @pytest.mark.slow
+def test_a_setting_that_diverged_with_one_seed_cannot_win(runs, tmp_path):
+    wild = copy(runs[0][2], tmp_path / "wild", status="diverged")
+    comparison = compare(*runs[0][:2], wild, *runs[2])
+    assert comparison.rows[0].settings == {"optimizer.lr": "1e-09"} and words(comparison) == ["best", "worse"]
+    assert "since a run diverged" in format_comparison(comparison)
+
+
+@pytest.mark.slow
 def test_with_no_val_split_there_is_no_winner(shell):
     found = shell.sweep(*JOB, "dataset.train_on_val=true", "optimizer.lr=1e-9,0.05")
     summary = lines(shell.folder / "sweep/summary.csv")

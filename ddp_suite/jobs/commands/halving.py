@@ -25,6 +25,7 @@ from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.logs import log
 
 _FIRST_NEW_SEEDS = 2  # The fewest that show their noise.
+_OPTUNAS_KEYS = ("direction", "n_jobs", "sampler")  # A recipe for its search serves this one too.
 Play = Callable[[Round, list[list[str]]], list[RunFolder | None]]
 """Runs jobs, each given by its overrides. One that has failed gives no folder."""
 
@@ -78,9 +79,9 @@ class Halving:
                 return None
         log.info("\nHalving: the finalists train to the end.")
         self._train(Round(), alive, self._seeds[:1])
-        if not (self._finished() and self._add_seeds(alive)):
+        if not (self._ended() and self._add_seeds()):
             return None
-        comparison = Comparison(self._finished())
+        comparison = Comparison(self._ended())
         self._test(comparison)
         return self._setting_of(comparison.rows[0])
 
@@ -118,19 +119,19 @@ class Halving:
                 ranks[setting] = comparison.rank(math.fsum(known)), math.fsum(losses)
         return sorted(ranks, key=ranks.__getitem__)
 
-    def _add_seeds(self, finalists: list[Setting]) -> bool:
+    def _add_seeds(self) -> bool:
         """To the first row and those that may be as good, until that is known. False if none has a score."""
         new_seeds = self._seeds[1:]
         count = min(_FIRST_NEW_SEEDS, len(new_seeds))
         while True:
-            comparison = Comparison(self._finished())
+            comparison = Comparison(self._ended())
             first, *others = comparison.rows
             if first.mean(comparison.figure) is None:
                 return False
             undecided = [
                 row
                 for row, verdict in zip(others, comparison.verdicts[1:], strict=True)
-                if verdict.word in ("undecided", None) and self._setting_of(row) in finalists
+                if verdict.word in ("undecided", None) and row.scored(comparison.figure)
             ]
             due = [self._setting_of(row) for row in (first, *undecided) if row.depends_on_the_seed]
             if set(itertools.product(due, new_seeds[:count])) - self._tried:
@@ -141,8 +142,8 @@ class Halving:
             else:
                 return True
 
-    def _finished(self) -> list[RunFolder]:
-        return [run for run in self._jobs if run.read_result()["status"] == "finished"]
+    def _ended(self) -> list[RunFolder]:
+        return [run for run in self._jobs if run.read_result()["status"] in ("finished", "diverged")]
 
     def _setting_of(self, row: Row) -> Setting:
         return self._jobs[row.runs[0].folder][0]
@@ -174,6 +175,7 @@ def run_halving(hydra: Sweeper, task: TaskFunction, given: dict[str, Any], argum
     sweep = getattr(task, "__self__", None)
     if not (isinstance(sweep, Sweep) and hydra.hydra_context and hydra.config):
         raise UserError("hydra/sweeper=halving works only with `ddp-suite train`.")
+    given = {key: value for key, value in given.items() if key not in _OPTUNAS_KEYS}
     wanted = settings(HalvingSettings, "hydra.sweeper", given)
     in_file = [f"{key}={values}" for key, values in (wanted.params or {}).items()]
     overrides = OverridesParser.create(hydra.hydra_context.config_loader).parse_overrides(in_file + arguments)

@@ -23,7 +23,7 @@ from ddp_suite.checking import settings
 from ddp_suite.errors import JobError, UserError
 from ddp_suite.jobs.commands.single import failure, read_inputs, read_job, train_job
 from ddp_suite.jobs.config.arguments import Arguments
-from ddp_suite.jobs.config.composing import grid_size, most_ranks, swept_keys
+from ddp_suite.jobs.config.composing import fixed_by_recipe, grid_size, most_ranks, swept_keys
 from ddp_suite.jobs.config.hydra_callback import JobFailed
 from ddp_suite.jobs.config.resolving import resolved
 from ddp_suite.jobs.config.search_path import hydra_runtime, job_overrides, shipped
@@ -98,7 +98,10 @@ class Sweep:
         self._round = Round(scores_test=True, logs_model=True)
         self._draws = self._destination.enabled or bool(OmegaConf.select(first, "callbacks.plots"))
         keys = swept_keys(first, arguments.overrides)
-        self._command = SweepCommand(arguments.command, path, kind, keys, "MULTIRUN" in str(first.hydra.mode))
+        as_one_run = fixed_by_recipe(first, arguments.overrides)
+        as_one_run += ["hydra.mode=RUN"] if "MULTIRUN" in str(first.hydra.mode) else []
+        launched_by = placement.launcher if placement.world_size > 1 else None
+        self._command = SweepCommand(arguments.command, path, kind, keys, as_one_run, launched_by)
         self._named_keys = list(dict.fromkeys([*keys, "seed"])) if kind == "halving" else keys
         self._meeting = {}
         if placement.world_size > 1 and kind == "halving":

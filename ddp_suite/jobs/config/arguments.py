@@ -117,7 +117,7 @@ def split_arguments(command: str, typed: list[str]) -> CommandLine:
             )
         else:
             overrides.append(argument)
-    as_typed = hide_credentials(shlex.join(["ddp-suite", *command.split(), *typed]))
+    as_typed = shlex.join(["ddp-suite", *command.split(), *map(hide_credentials, typed)])
     return CommandLine(overrides, flags, as_typed)
 
 

@@ -91,10 +91,20 @@ def _use_primary(file: Path | None, arguments: Arguments, own_keys: Config) -> l
     return list(map(parse, lifted))
 
 
-def _sweeps(composed: DictConfig, overrides: list[Override]) -> dict[str, Override]:
+def _of_sweeper(composed: DictConfig, overrides: list[Override]) -> dict[str, Override]:
+    """The last of each key, a recipe's `params` first."""
     in_file = [f"{key}={values}" for key, values in (composed.hydra.sweeper.get("params") or {}).items()]
-    every = [*map(parse, in_file), *overrides]
-    return {override.key_or_group: override for override in every if override.is_sweep_override()}
+    return {override.key_or_group: override for override in [*map(parse, in_file), *overrides]}
+
+
+def _sweeps(composed: DictConfig, overrides: list[Override]) -> dict[str, Override]:
+    return {key: each for key, each in _of_sweeper(composed, overrides).items() if each.is_sweep_override()}
+
+
+def fixed_by_recipe(composed: DictConfig, overrides: list[Override]) -> list[str]:
+    """Single values among its `params`, which only a sweep applies."""
+    every = _of_sweeper(composed, overrides).values()
+    return [text_of(each) for each in every if not (each.is_sweep_override() or each in overrides)]
 
 
 def swept_keys(composed: DictConfig, overrides: list[Override]) -> list[str]:
