@@ -6,6 +6,7 @@ defaults:
   - override /augment: resized_crop
   - override /optimizer: adamw
 
+usual_smoothing: 0.1  # Not under `loss`, since only cross_entropy has label_smoothing.
 model:
   name: resnet18.a1_in1k
   pretrained: true
@@ -13,7 +14,7 @@ adapt:
   probe_first: true
   keep_statistics: true
 augment:
-  scale: [0.5, 1.0]
+  scale: [0.35, 1.0]
 optimizer:
   lr: auto
   decay_norms_and_biases: false

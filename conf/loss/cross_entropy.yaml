@@ -1,3 +1,3 @@
 _target_: ddp_suite.training.CrossEntropy
-label_smoothing: 0.0
+label_smoothing: ${oc.select:usual_smoothing,0.0}
 class_weights: null

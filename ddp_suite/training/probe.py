@@ -1,5 +1,6 @@
 """A run's linear probe: its head is solved on the backbone's features, and its penalty chosen on val."""
 
+import copy
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ddp_suite.backends.runtime import Runtime
 from ddp_suite.data.feature_store import Features
@@ -23,12 +24,13 @@ from ddp_suite.probing.regression import CHUNK, PENALTIES, Regression, Solution
 from ddp_suite.probing.threads import Threads, own_threads
 from ddp_suite.runs.logs import log
 from ddp_suite.runs.records import Metrics
+from ddp_suite.tasks import Task
 from ddp_suite.training.checkpoint import Weights
 from ddp_suite.training.components import Components
 from ddp_suite.training.evaluation import Score, score_logits
 
 _PATIENCE = 2
-_STARTING_LOGITS = 0.5  # Their root mean square. It leaves about half of a guess's loss.
+_STARTING_LOGITS = 1.5  # Their root mean square. With less, the backbone is distorted to make up for it.
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,15 @@ def fit_probe(components: Components, runtime: Runtime, stop_signal: Callable[[]
     return FittedProbe(weights, scores, penalty, found.images_per_second, time.monotonic() - began)
 
 
+def _without_smoothing(task: Task) -> Task:
+    """The penalty does that job, and a fine-tune then starts from the very head of `experiment=probe`."""
+    if not (isinstance(task.loss, nn.CrossEntropyLoss) and task.loss.label_smoothing):
+        return task
+    plain = copy.deepcopy(task)
+    vars(plain.loss)["label_smoothing"] = 0.0
+    return plain
+
+
 class _Search:
     """Rank 0's search for the penalty."""
 
@@ -98,6 +109,7 @@ class _Search:
         self._threads = threads
         self._stop_signal = stop_signal
         self._task = components.task.to(runtime.device)
+        self._unsmoothed = _without_smoothing(self._task)
         self._own_head = LinearHead.of(components.model).to(runtime.device)
         picker = components.best_picker
         is_on_val = picker and picker.monitor.startswith("val_")
@@ -188,7 +200,7 @@ class _Search:
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Summed over a multi-label task's classes, so that a penalty means the same for any number."""
         if not self._task.is_multilabel:
-            return self._task.mixed_loss(logits, Batch(logits, labels))
+            return self._unsmoothed.mixed_loss(logits, Batch(logits, labels))
         return self._task.mixed_loss(logits, Batch(logits, labels.float())) * labels.shape[1]
 
     def _note(self) -> None:

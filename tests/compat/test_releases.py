@@ -155,6 +155,8 @@ def test_recipes_and_command_lines_resolve_to_the_same_values(release, tmp_path)
             del config["sync"], config["choices"]["sync"]
         if config["choices"]["experiment"] == "finetune":  # Its rate took a ViT to chance.
             config["optimizer"] |= {"lr": "auto"} if config["choices"]["optimizer"] == "adamw" else {}
+            config["loss"]["label_smoothing"] = 0.1
+            config["augment"]["scale"] = [0.35, 1.0]
             if config["choices"]["model"] == "timm":
                 del config["choices"]["model"], config["model"]["_target_"]
         assert_keeps(new[job], config)

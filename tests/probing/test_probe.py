@@ -9,6 +9,7 @@ import kit
 import numpy as np
 import pytest
 import torch
+import yaml
 from harness import QUIET, SIMULATED_CUDA, contents, needs_simulated_gpu
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
@@ -156,3 +157,9 @@ def test_it_runs_on_a_device(probe, module_shell):
         *PROBE, *SIMULATED_CUDA, f"adapt.penalty={probe.result['probe_penalty']}", into="gpu"
     )
     assert run.result["test"]["loss"] == pytest.approx(probe.result["test"]["loss"], abs=1e-2)
+
+
+@pytest.mark.parametrize("more, smoothing", [([], 0.1), (["task=multilabel"], None)])
+def test_a_fine_tune_smooths_labels_if_its_loss_can(shell, more, smoothing):
+    shown = shell.run("train", "experiment=finetune", *more, "--cfg", "job", "--resolve", "-p", "loss").output
+    assert yaml.safe_load(shown).get("label_smoothing") == smoothing and "Warning" not in shown
