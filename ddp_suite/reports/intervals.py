@@ -17,8 +17,9 @@ _MOST_BORROWED_DEGREES = 6
 _LEVEL_FOR_PAIRS_ALONE = 0.005  # A second chance to find a difference, so it must add few false ones.
 _DEGREES_OF_A_GUESS = 1000
 # A standard deviation over seeds, as a share of the error. Short runs vary most.
-_NOISE_OF_ONE_STEP = 1.5
+_NOISE_OF_ONE_STEP = 2
 _LEAST_NOISE = 0.03
+_MOST_NOISE = 0.2  # Of the metric's scale.
 
 
 @cache
@@ -64,9 +65,11 @@ class SeedNoise:
         return cls(statistics.median(unbiased or [0]), sum(len(row) - 1 for row in rows))
 
 
-def guessed_noise(error: float, steps: int) -> float:
+def guessed_noise(error: float, scale: float, steps: int) -> float:
     """A cautious variance for a score that is `error` short of perfect."""
-    return (error * max(_LEAST_NOISE, _NOISE_OF_ONE_STEP / math.sqrt(steps))) ** 2 if steps else 0
+    if not steps:
+        return 0
+    return min(error * max(_LEAST_NOISE, _NOISE_OF_ONE_STEP / math.sqrt(steps)), _MOST_NOISE * scale) ** 2
 
 
 @cache

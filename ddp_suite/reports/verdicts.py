@@ -196,7 +196,7 @@ def _scores(row: Row, figure: str, groups: dict[str, Indices]) -> list[Scores]:
         scale = 1.0 if is_bounded else max(map(abs, by_seed.values()))
         # A perfect score is still an image away from a mistake.
         error = max(1 - statistics.fmean(by_seed.values()) if is_bounded else scale, (scale or 1) / images)
-        noise = guessed_noise(error, max(run.result["steps"] for run in runs))
+        noise = guessed_noise(error, scale or 1, max(run.result["steps"] for run in runs))
         by_image = _by_image(runs, figure, groups.get(runs[0].data))
         found.append(Scores(by_seed, by_image, images, images / counts["train"], scale, noise))
     return found
