@@ -199,6 +199,11 @@ class Run:
 
         return json.loads((self.path / "result.json").read_text(), parse_constant=reject)
 
+    @property
+    def warnings(self):
+        """But for the one that a run of a few steps may earn."""
+        return [line for line in self.output.splitlines() if "Warning" in line and " chance " not in line]
+
     def records(self, kind=None):
         lines = (self.path / "metrics.jsonl").read_text().splitlines()
         return [record for record in map(json.loads, lines) if kind in (None, record["kind"])]

@@ -129,17 +129,19 @@ def test_the_last_fit_runs_as_printed_and_trains_on_val(unbroken, module_shell, 
 
 @pytest.mark.slow
 def test_killed_twice_it_ends_as_the_unbroken_sweep_did(unbroken, module_shell, shell):
-    # Amid the steps that are averaged for the second pause, and then in a finalist's last stretch.
-    job = ["train", "-m", *SWEEP, "trainer.checkpoint_every_steps=5", "hydra.sweep.dir=sweep"]
-    job += [*trouble("pause", 0), "callbacks.trouble.step=${oc.env:AT}"]
-    for step in ("16", "30"):
-        command = shell.start(*job, env={"AT": step})
-        command.wait_for((shell.folder / "troubled").exists)
+    job = ["train", "-m", *SWEEP, "trainer.checkpoint_every_steps=5", *trouble("pause", 16)]
+    job.append("hydra.sweep.dir=sweep")
+    # First amid the steps that are averaged for the second pause, and then in a new seed's run.
+    for stage in ("50% of their steps", "new seeds"):
+        (troubled := shell.folder / "troubled").touch()
+        command = shell.start(*job)
+        command.wait_for(lambda: stage in command.output)  # noqa: B023
+        troubled.unlink()
+        command.wait_for(troubled.exists)
         command.kill()
         command.wait(None)
-        (shell.folder / "troubled").unlink()
-    (shell.folder / "go-on").touch()
-    shell.run(*job, env={"AT": "30"})
+    shell.run(*job)
+    assert len(runs_in(shell.folder / "sweep")) == len(unbroken)
     assert ending(shell.folder / "sweep") == ending(module_shell.folder / "sweep")
     assert any(15 in run.result["resumed_at_steps"] for run in runs_in(shell.folder / "sweep"))
 

@@ -23,7 +23,7 @@ def test_free_keys_can_be_referred_to_and_are_kept(shell):
     recipe = "tags: [a, b]\npaths:\n  cache: elsewhere\nloader:\n  cache_dir: ${paths.cache}\n"
     shell.write({"experiments/mine.yaml": recipe})
     run = shell.train(*SHORT, "experiment=mine", "scheduler=constant", "+lr=0.013", "optimizer.lr=${lr}")
-    assert first_rate(run) == 0.013 and "Warning" not in run.output
+    assert first_rate(run) == 0.013 and not run.warnings
     assert config(run)["tags"] == ["a", "b"] and config(run)["loader"]["cache_dir"].endswith("/elsewhere")
     assert shell.resume(run, "trainer.max_steps=2").result["steps"] == 2
 

@@ -93,7 +93,7 @@ def test_each_kind_of_block_takes_a_step_on_two_ranks(shell, name):
     run = shell.train(*TINY, *step, *quick, *f"model={name}".split())
     assert run.result["steps"] == 1
     assert run.records("step")[0]["metrics"]["grad_norm"] > 0
-    assert "Warning" not in run.output
+    assert not run.warnings
     (run.path / "checkpoints/last.pt").unlink()
 
 

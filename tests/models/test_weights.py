@@ -177,7 +177,7 @@ def test_a_file_beside_pretrained_needs_no_network_and_keeps_the_models_preproce
         224,
         [0.485, 0.456, 0.406],
     )
-    assert torch.equal(run.weights()["conv1.weight"], state["conv1.weight"]) and "Warning" not in run.output
+    assert torch.equal(run.weights()["conv1.weight"], state["conv1.weight"]) and not run.warnings
     output = shell.run("prepare", *job, "model.pretrained=false", env=offline).output
     assert "size and normalisation come from the data" in output
 

@@ -42,6 +42,7 @@ def test_seeds_are_grouped_and_ranked_and_differences_are_flagged(report):
         "by_epoch",
         "by_time",
         "differences",
+        "parameters",
         "scaling",
         "speed_accuracy",
         "time",
@@ -59,7 +60,7 @@ def test_the_page_in_a_browser(report, browser, tmp_path):
     assert page.locator("#ranking tbody tr").count() == 4
     assert page.locator("#ranking tbody tr").last.inner_text().endswith("diverged")
     assert page.evaluate("document.documentElement.scrollWidth") == 900
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [1100] * 6
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [1100] * 7
     page.get_by_text("The runs and their folders").click()
     assert NAME in page.locator("#runs").inner_text()
     assert [url for url in requests if not url.startswith("data:")] == [f"file://{alone}"]

@@ -136,7 +136,7 @@ def test_the_printed_link_opens_the_verdict_under_model_training(swept, server, 
     page = browser.new_page()
     page.route(lambda url: not url.startswith(server.uri), lambda route: route.abort())
     page.goto(server.uri + link, timeout=120_000)
-    page.get_by_text("is best, with val accuracy").first.wait_for(timeout=120_000)
+    page.get_by_text(", with val accuracy").first.wait_for(timeout=120_000)
     assert page.get_by_text("Model registry").count()  # The GenAI view has no such link.
 
 
