@@ -9,6 +9,7 @@ from torch import Tensor
 
 _MOST_VALUES = 2**21  # Plenty for one number, and it is fitted in every epoch.
 _FEWEST_IMAGES = 2000
+_VALUES_AT_ONCE = 2**18
 _BOUNDS = (math.log(0.01), math.log(100))
 
 
@@ -28,20 +29,24 @@ def fit_temperature(probabilities: Tensor, targets: Tensor) -> float:
     images, classes = probabilities.shape
     count = min(images, max(_FEWEST_IMAGES, _MOST_VALUES // classes))
     samples = torch.from_numpy(np.linspace(0, images - 1, count).round().astype(np.int64))
-    logits = _logits(probabilities[samples])
-    of_label = logits[np.arange(count), targets[samples].numpy()]
-    of_runner_up = np.partition(logits, -2, axis=1)[:, -2]
-    target = (of_label.sum() + of_runner_up.mean()) / (count + 2)
+    parts = samples.split(max(1, _VALUES_AT_ONCE // classes))
+    of_labels = of_runners_up = 0.0
+    for part in parts:
+        logits = _logits(probabilities[part])
+        of_labels += logits[np.arange(len(part)), targets[part].numpy()].sum()
+        of_runners_up += np.partition(logits, -2, axis=1)[:, -2].sum()
+    target = (of_labels + of_runners_up / count) / (count + 2)
 
     def cross_entropy(log_temperature: float) -> float:
         sharpness = math.exp(-log_temperature)
-        return float(np.log(np.exp(sharpness * logits).sum(axis=1)).mean() - sharpness * target)
+        totals = (np.exp(sharpness * _logits(probabilities[part])).sum(axis=1) for part in parts)
+        return math.fsum(np.log(own).sum() for own in totals) / count - sharpness * target
 
     found = minimize_scalar(cross_entropy, bounds=_BOUNDS, method="bounded", options={"xatol": 1e-3})
     return float(f"{math.exp(found.x):.3g}")
 
 
 def tempered_confidence(probabilities: Tensor, temperature: float) -> Tensor:
-    parts = probabilities.split(max(1, _MOST_VALUES // probabilities.shape[1]))
+    parts = probabilities.split(max(1, _VALUES_AT_ONCE // probabilities.shape[1]))
     tops = [1 / np.exp(_logits(part) / temperature).sum(axis=1) for part in parts]
     return torch.from_numpy(np.concatenate(tops).astype(np.float32))

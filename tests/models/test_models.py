@@ -10,7 +10,8 @@ from ddp_suite import models
 from ddp_suite.jobs.building.model import ModelBuilder
 from ddp_suite.models.t2t import _linear_attention
 
-NAMES = sorted(file.stem for file in (REPOSITORY / "conf/model").glob("*.yaml") if file.stem != "timm")
+BY_NAME = {"timm", "transformers", "pretrained"}
+NAMES = sorted({file.stem for file in (REPOSITORY / "conf/model").glob("*.yaml")} - BY_NAME)
 
 
 def section(name, **changes):

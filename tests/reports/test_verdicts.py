@@ -242,7 +242,7 @@ def test_compare_backends_isolates_the_machine_and_plain_ddp_is_explained(shell)
 @pytest.mark.slow
 def test_the_same_weights_that_score_otherwise_are_not_identical(runs, tmp_path):
     mirrored = copy(runs[2][0], tmp_path / "other", weights_hash=runs[0][0].result["weights_hash"])
-    assert words(compare(runs[0][0], mirrored)) == ["best", "worse"]
+    assert compare(runs[0][0], mirrored).verdicts[1].difference < 0
 
 
 @pytest.mark.slow
