@@ -19,6 +19,7 @@ import pytest
 import yaml
 from bs4 import BeautifulSoup
 from harness import QUIET, REPOSITORY, TINY, Run, Shell, examples, runs_in, trouble
+from safetensors import safe_open
 
 from ddp_suite.runs.config import flatten
 
@@ -365,9 +366,13 @@ def test_evaluate_predict_export_and_report_give_the_same_answers(stored):
         )
     for name in ("run/per_class.csv", "run/confusion.csv", "labels.csv"):
         assert rows(new / name) == rows(old / name)
-    assert (new / "model.safetensors").stat().st_size == (old / "model.safetensors").stat().st_size
+    before, now = (safe_open(side / "model.safetensors", "pt") for side in (old, new))
+    assert before.metadata().items() <= now.metadata().items() and before.keys() == now.keys()
+    assert all(before.get_tensor(key).equal(now.get_tensor(key)) for key in list(before.keys()))
     theirs, ours = (ranking(side / "report/report.html") for side in (old, new))
     for before, now in zip(theirs, ours, strict=True):
+        for header in ("verdict", "difference (95% interval)"):  # They now allow for one seed's noise.
+            before.pop(header, None)
         assert all(cell in (now[header], now[header].partition(" ±")[0]) for header, cell in before.items())
 
 

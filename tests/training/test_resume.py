@@ -181,7 +181,7 @@ def test_a_score_that_only_max_steps_called_for_uses_up_no_patience(shell):
 @pytest.mark.slow
 def test_changes_that_affect_the_promise_of_exact_are_said_aloud(shell):
     run = shell.train(*BASE, "sync=exact", "trainer.max_steps=2")
-    assert "Warning" not in shell.resume(run, "trainer.max_steps=3", "backend.nproc=3").output
+    assert not shell.resume(run, "trainer.max_steps=3", "backend.nproc=3").warnings
     output = shell.resume(run, "trainer.max_steps=4", "sync.shards=3", "trainer.eval_batch_size=2").output
     assert "Warning: With another sync.shards, the bits will not be" in output
     assert "Warning: With another trainer.eval_batch_size, the scores" in output
