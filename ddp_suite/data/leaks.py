@@ -117,6 +117,11 @@ def joined(groups: Indices, copies: Indices) -> Indices:
     return merged
 
 
+def renumbered_groups(groups: Indices) -> Indices:
+    """From 0. An image with none, which has -1, is a group by itself."""
+    return np.unique(np.where(groups < 0, -1 - np.arange(len(groups)), groups), return_inverse=True)[1]
+
+
 def with_their_groups(source: Source, seen: Identities) -> Identities:
     """And the source's other images of the same patients or the like."""
     splits = source.splits()

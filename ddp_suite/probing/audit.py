@@ -13,6 +13,7 @@ from torch import Tensor
 from ddp_suite.backends.runtime import Runtime
 from ddp_suite.data.feature_store import Features
 from ddp_suite.data.labels import Labels
+from ddp_suite.data.leaks import renumbered_groups
 from ddp_suite.data.order import MicroBatch
 from ddp_suite.data.prepared import PreparedData
 from ddp_suite.data.preprocessing import Fitting
@@ -47,7 +48,7 @@ class AllImages:
         groups = np.concatenate(
             [known.get(split, np.full(len(own), -1)) for split, own in self.data.splits.items()]
         )
-        return np.unique(np.where(groups < 0, -1 - np.arange(len(groups)), groups), return_inverse=True)[1]
+        return renumbered_groups(groups)
 
     def pictures(self, samples: Indices, side: int, fitting: Fitting, cores: int = 1) -> Iterator[Tensor]:
         """Batches of uint8, as images x channels x side x side, uncropped. `samples` are sorted."""

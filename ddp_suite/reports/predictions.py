@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ddp_suite.data.labels import SEPARATOR, Labels
+from ddp_suite.data.leaks import renumbered_groups
 from ddp_suite.data.randomness import Indices, Purpose, permutation
 from ddp_suite.reports.intervals import Floats
 from ddp_suite.runs.files import read_csv
@@ -54,7 +55,7 @@ class Predictions:
     @classmethod
     def _of(cls, rows: list[list[str]], classes: list[str], has_groups: bool) -> "Predictions":
         _, images, *columns = zip(*rows, strict=True)
-        groups = _renumbered(np.array(columns.pop(), np.int64)) if has_groups else None
+        groups = renumbered_groups(np.array(columns.pop(), np.int64)) if has_groups else None
         confidence, loss, *by_class = (np.array(column, np.float64) for column in columns[2:])
         numbers = {name.encode(errors="backslashreplace").decode(): n for n, name in enumerate(classes)}
         true, labels = (_as_labels(column, numbers, bool(by_class)) for column in columns[:2])
@@ -112,11 +113,6 @@ def read_groups(folder: RunFolder, split: str) -> Indices | None:
             found = Predictions.read(folder, split)
             return found.groups if found else None
     return None
-
-
-def _renumbered(groups: Indices) -> Indices:
-    """An image with none, which has -1, is a group by itself."""
-    return np.unique(np.where(groups < 0, -1 - np.arange(len(groups)), groups), return_inverse=True)[1]
 
 
 def _agree(found: float, score: float) -> bool:

@@ -15,7 +15,7 @@ class Paused(Exception):
 
 
 class Pause:
-    """A high rate hides how good a run is until its schedule lowers it. Averaging has much the same effect.
+    """A high rate hides how good a run is until its schedule lowers it. Averaging stands in for that.
 
     The mean is in last.pt, so that a run that was killed gives the same score.
     """
