@@ -27,6 +27,7 @@ from ddp_suite.runs.records import FORMAT_VERSION, Result, blank_result, has_sam
 
 _NO_EFFECT_ON_RESULTS = keys_with(Trait.NO_EFFECT_ON_RESULTS)
 _HYDRAS_FILES = ("multirun.yaml", "optimization_results.yaml")
+SweeperKind = Literal["grid", "halving", "search"]
 
 
 class Advice(TypedDict, total=False):
@@ -41,7 +42,7 @@ class SweepCommand:
     text: str
     """As it was typed, without passwords."""
     folder: Path
-    sweeper: Literal["grid", "halving", "search"]
+    sweeper: SweeperKind
     swept_keys: list[str]
     as_one_run: list[str]
     """What a single run needs in place of a recipe's sweep."""

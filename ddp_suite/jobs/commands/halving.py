@@ -2,27 +2,34 @@
 
 import itertools
 import math
+import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
+from hydra.core.plugins import Plugins
 from hydra.plugins.sweeper import Sweeper
 from hydra.types import TaskFunction
+from omegaconf import DictConfig
 from pydantic import Field, PositiveInt
 
 from ddp_suite.checking import checked_value, settings
 from ddp_suite.errors import UserError
 from ddp_suite.jobs.commands.sweep import Round, Sweep, SweepStopped
-from ddp_suite.jobs.config.arguments import text_of
+from ddp_suite.jobs.config.arguments import Arguments, text_of
+from ddp_suite.jobs.config.resolving import resolved
 from ddp_suite.jobs.config.space import MOST_JOBS, Setting, settings_of, values_of
+from ddp_suite.jobs.process import Process
 from ddp_suite.reports.comparison import Comparison
 from ddp_suite.reports.rows import Row, RunSummary
+from ddp_suite.runs.config import flatten
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.logs import log
+from ddp_suite.runs.outcome import Outcome
 
 _FIRST_NEW_SEEDS = 2  # The fewest that show their noise.
 _OPTUNAS_KEYS = ("direction", "n_jobs", "sampler")  # A recipe for its search serves this one too.
@@ -79,9 +86,8 @@ class Halving:
                 return None
         log.info("\nHalving: the finalists train to the end.")
         self._train(Round(), alive, self._seeds[:1])
-        if not (self._ended() and self._add_seeds()):
+        if not (self._ended() and (comparison := self._add_seeds())):
             return None
-        comparison = Comparison(self._ended())
         self._test(comparison)
         return self._setting_of(comparison.rows[0])
 
@@ -119,15 +125,15 @@ class Halving:
                 ranks[setting] = comparison.rank(math.fsum(known)), math.fsum(losses)
         return sorted(ranks, key=ranks.__getitem__)
 
-    def _add_seeds(self) -> bool:
-        """To the first row and those that may be as good, until that is known. False if none has a score."""
+    def _add_seeds(self) -> Comparison | None:
+        """To the first row and those that may be as good, until that is known. None if none has a score."""
         new_seeds = self._seeds[1:]
         count = min(_FIRST_NEW_SEEDS, len(new_seeds))
         while True:
             comparison = Comparison(self._ended())
             first, *others = comparison.rows
             if first.mean(comparison.figure) is None:
-                return False
+                return None
             undecided = [
                 row
                 for row, verdict in zip(others, comparison.verdicts[1:], strict=True)
@@ -140,7 +146,7 @@ class Halving:
             elif undecided and count < len(new_seeds):
                 count += 1
             else:
-                return True
+                return comparison
 
     def _ended(self) -> list[RunFolder]:
         return [run for run in self._jobs if run.read_result()["status"] in ("finished", "diverged")]
@@ -170,38 +176,78 @@ def _seeds(sweep: Override | None, usual: int, count: int) -> list[int]:
     return [*given, *range(max(given) + 1, max(given) + count)][:count]
 
 
+class HalvingSweep(Sweep):
+    """Launches the rounds that `Halving` asks for. Under a launcher, rank 0 chooses and tells the others."""
+
+    def __init__(self, path: Path, first: DictConfig, arguments: Arguments, process: Process) -> None:
+        from hydra_plugins.ddp_suite_halving import HalvingSweeper
+
+        super().__init__(path, first, arguments, process)
+        Plugins.instance().register(HalvingSweeper)  # Hydra finds it in a wheel, not in an editable install.
+        self._named_keys = list(dict.fromkeys([*self._named_keys, "seed"]))
+        self._meeting = {}
+        if process.placement.world_size > 1:
+            self._meeting = flatten(resolved(first, Path.cwd(), only=("backend",)))
+
+    def halve(self, hydra: Sweeper, wanted: HalvingSettings, overrides: list[Override], seed: int) -> None:
+        def play(kind: Round, jobs: list[list[str]]) -> list[RunFolder | None]:
+            self._tell_ranks([asdict(kind), jobs])
+            return self._play(hydra, kind, jobs)
+
+        halving = Halving(wanted, overrides, seed, play)
+        if not self.is_leader:
+            while told := self._tell_ranks(None):
+                self._play(hydra, Round(**told[0]), told[1])
+            return
+        try:
+            self._command = replace(self._command, winner=halving.choose())
+        except Exception:  # Not SweepStopped, which every rank raises.
+            self._tell_ranks(None)
+            raise
+        self._tell_ranks(None)
+
+    def _play(self, hydra: Sweeper, kind: Round, jobs: list[list[str]]) -> list[RunFolder | None]:
+        assert hydra.launcher
+        first_number = len({run for run, _ in self._jobs()})
+        self._round = kind
+        self._launches.append(secrets.token_hex(4))
+        if self.is_leader:
+            self._folder.index_earlier_runs(self._launch)
+        if not first_number:
+            hydra.validate_batch_is_legal(jobs)
+        for job in hydra.launcher.launch(jobs, first_number) if jobs else ():
+            _ = job.return_value  # Raises what was not the job's own failure.
+        ended = self._folder.jobs(self._launch)
+        has_failed = self._settings.fail_fast and any(status for _, status in ended)
+        is_broken = self._process and self._process.guard.failure
+        if has_failed or is_broken or self._stop_signal or any(status > 128 for _, status in ended):
+            raise SweepStopped
+        return [None if status else run for run, status in ended]
+
+    def _tell_ranks(self, message: Any) -> Any:
+        """Rank 0's, on each of a launcher's ranks."""
+        if not (self._process and self._meeting):
+            return message
+        from ddp_suite.jobs.ranks.agreement import rendezvous_settings  # It needs torch.
+
+        self._process.meet(*rendezvous_settings(self._meeting))
+        assert self._process.rendezvous
+        return self._process.rendezvous.broadcast(message)
+
+    def _status_of(self, outcome: Outcome) -> int:
+        """A setting that diverges has only lost."""
+        return 0 if outcome.status == "diverged" else outcome.exit_status
+
+    def _lacks_its_answer(self) -> bool:
+        return self.is_leader and self._command.winner is None
+
+
 def run_halving(hydra: Sweeper, task: TaskFunction, given: dict[str, Any], arguments: list[str]) -> None:
-    """Under a launcher, rank 0 chooses and tells the others each round."""
     sweep = getattr(task, "__self__", None)
-    if not (isinstance(sweep, Sweep) and hydra.hydra_context and hydra.config):
+    if not (isinstance(sweep, HalvingSweep) and hydra.hydra_context and hydra.config):
         raise UserError("hydra/sweeper=halving works only with `ddp-suite train`.")
     given = {key: value for key, value in given.items() if key not in _OPTUNAS_KEYS}
     wanted = settings(HalvingSettings, "hydra.sweeper", given)
     in_file = [f"{key}={values}" for key, values in (wanted.params or {}).items()]
     overrides = OverridesParser.create(hydra.hydra_context.config_loader).parse_overrides(in_file + arguments)
-
-    def play(kind: Round, jobs: list[list[str]]) -> list[RunFolder | None]:
-        sweep.tell_ranks([asdict(kind), jobs])
-        return sweep.play(kind, partial(_launch, hydra, jobs))
-
-    halving = Halving(wanted, overrides, checked_value("seed", hydra.config.seed, int), play)
-    if not sweep.is_leader:
-        while told := sweep.tell_ranks(None):
-            sweep.play(Round(**told[0]), partial(_launch, hydra, told[1]))
-        return
-    try:
-        sweep.declare(halving.choose())
-    except SweepStopped:  # On every rank.
-        raise
-    except Exception:
-        sweep.tell_ranks(None)
-        raise
-    sweep.tell_ranks(None)
-
-
-def _launch(hydra: Sweeper, jobs: list[list[str]], first_number: int) -> None:
-    assert hydra.launcher
-    if not first_number:
-        hydra.validate_batch_is_legal(jobs)
-    for job in hydra.launcher.launch(jobs, first_number) if jobs else ():
-        _ = job.return_value  # Raises what was not the job's own failure.
+    sweep.halve(hydra, wanted, overrides, checked_value("seed", hydra.config.seed, int))

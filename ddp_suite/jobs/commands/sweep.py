@@ -7,15 +7,13 @@ import secrets
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.plugins import Plugins
 from omegaconf import DictConfig, OmegaConf
 from pydantic import NonNegativeFloat
 
@@ -27,13 +25,13 @@ from ddp_suite.jobs.config.composing import fixed_by_recipe, grid_size, most_ran
 from ddp_suite.jobs.config.hydra_callback import JobFailed
 from ddp_suite.jobs.config.resolving import resolved
 from ddp_suite.jobs.config.search_path import hydra_runtime, job_overrides, shipped
-from ddp_suite.jobs.config.space import MOST_JOBS, Setting
+from ddp_suite.jobs.config.space import MOST_JOBS
 from ddp_suite.jobs.process import Process
 from ddp_suite.launch.host_share import share_of_host
 from ddp_suite.launch.requeueing import hearing_signals, requeue_if_preempted
 from ddp_suite.reports.announce import announce_sweep
 from ddp_suite.reports.scores import check_margin
-from ddp_suite.runs.config import as_typed, flatten, shortened
+from ddp_suite.runs.config import as_typed, shortened
 from ddp_suite.runs.credentials import hide_credentials
 from ddp_suite.runs.environment import installed_version
 from ddp_suite.runs.folder import RunFolder
@@ -41,12 +39,12 @@ from ddp_suite.runs.job import Job, Start
 from ddp_suite.runs.logs import log, log_to_console
 from ddp_suite.runs.outcome import Outcome
 from ddp_suite.runs.records import Result, higher_is_better
-from ddp_suite.runs.sweep import SweepCommand, SweepFolder
+from ddp_suite.runs.sweep import SweepCommand, SweeperKind, SweepFolder
 from ddp_suite.tracking.background import finish_tracking, undelivered
 from ddp_suite.tracking.destination import Destination
 
 _WORST = 1e30  # Hydra's Optuna sweeper cannot take NaN.
-_SWEEPERS: dict[str, Any] = {"BasicSweeper": "grid", "HalvingSweeper": "halving"}
+_SWEEPERS: dict[str, SweeperKind] = {"BasicSweeper": "grid", "HalvingSweeper": "halving"}
 
 
 @dataclass(frozen=True)
@@ -69,12 +67,16 @@ class SweepStopped(BaseException):
     """Not an Exception, because Hydra would catch that and start the next job."""
 
 
+def sweeper_of(composed: DictConfig) -> SweeperKind:
+    return _SWEEPERS.get(composed.hydra.sweeper._target_.rpartition(".")[2], "search")
+
+
 class Sweep:
     def __init__(self, path: Path, first: DictConfig, arguments: Arguments, process: Process) -> None:
         sweeper = first.hydra.sweeper
         launcher = first.hydra.launcher
         placement = process.placement
-        kind = _SWEEPERS.get(sweeper._target_.rpartition(".")[2], "search")
+        kind = sweeper_of(first)
         self._process = process if launcher._target_.endswith("BasicLauncher") else None
         """None if Hydra's launcher runs the jobs elsewhere."""
         self._is_submitit = "submitit" in launcher._target_
@@ -87,8 +89,6 @@ class Sweep:
                 "backend.nproc."
             )
         _check_study_storage(sweeper)
-        if kind == "halving":
-            _register_halving()
         sections = resolved(first, Path.cwd(), only=("mlflow", "sweep"))
         self._settings = settings(SweepSettings, "sweep", sections["sweep"])
         self._destination = settings(Destination, "mlflow", sections["mlflow"])
@@ -102,10 +102,7 @@ class Sweep:
         as_one_run += ["hydra.mode=RUN"] if "MULTIRUN" in str(first.hydra.mode) else []
         launched_by = placement.launcher if placement.world_size > 1 else None
         self._command = SweepCommand(arguments.command, path, kind, keys, as_one_run, launched_by)
-        self._named_keys = list(dict.fromkeys([*keys, "seed"])) if kind == "halving" else keys
-        self._meeting = {}
-        if placement.world_size > 1 and kind == "halving":
-            self._meeting = flatten(resolved(first, Path.cwd(), only=("backend",)))
+        self._named_keys = keys
         self._most_ranks = max(most_ranks(first, arguments.overrides), placement.world_size)
         self._direction = str(sweeper.get("direction", ""))
         self._side_by_side = launcher.get("n_jobs", 1)
@@ -207,13 +204,18 @@ class Sweep:
             if is_leader and undelivered(job.folder):
                 process.sender.follow(job.folder.path, self._destination)
         if is_leader or self._process:  # Other ranks' folder is their own, and gives their status.
-            has_lost = outcome.status == "diverged" and self._command.sweeper == "halving"
-            status = 0 if has_lost else outcome.exit_status
-            self._folder.report_job(self._launch, node.job.num, job.folder, status)
+            self._folder.report_job(self._launch, node.job.num, job.folder, self._status_of(outcome))
         self._stop_signal = outcome.signal
         if not outcome.is_finished:
             raise self._scored(failure(outcome))
         return self._objective(job.folder.read_result()) if is_leader else 0.0
+
+    def _status_of(self, outcome: Outcome) -> int:
+        return outcome.exit_status
+
+    def _lacks_its_answer(self) -> bool:
+        """Although no job has failed."""
+        return False
 
     def _scored(self, error: JobFailed) -> JobFailed:
         error.objective = -_WORST if "maximize" in self._direction else _WORST
@@ -231,34 +233,6 @@ class Sweep:
             self._refusal = str(error)
         return self._scored(JobFailed()).objective if value is None else float(value)
 
-    def play(self, kind: Round, launch: Callable[[int], None]) -> list[RunFolder | None]:
-        """One round of halving. `launch` takes the first job's number. A failed job gives no folder."""
-        first_number = len({run for run, _ in self._jobs()})
-        self._round = kind
-        self._launches.append(secrets.token_hex(4))
-        if self.is_leader:
-            self._folder.index_earlier_runs(self._launch)
-        launch(first_number)
-        jobs = self._folder.jobs(self._launch)
-        has_failed = self._settings.fail_fast and any(status for _, status in jobs)
-        is_broken = self._process and self._process.guard.failure
-        if has_failed or is_broken or self._stop_signal or any(status > 128 for _, status in jobs):
-            raise SweepStopped
-        return [None if status else run for run, status in jobs]
-
-    def tell_ranks(self, message: Any) -> Any:
-        """Rank 0's, on each of a launcher's ranks."""
-        if not (self._process and self._meeting):
-            return message
-        from ddp_suite.jobs.ranks.agreement import rendezvous_settings  # It needs torch.
-
-        self._process.meet(*rendezvous_settings(self._meeting))
-        assert self._process.rendezvous
-        return self._process.rendezvous.broadcast(message)
-
-    def declare(self, winner: Setting | None) -> None:
-        self._command = replace(self._command, winner=winner)
-
     def _jobs(self) -> list[tuple[RunFolder, int]]:
         return [job for launch in self._launches for job in self._folder.jobs(launch)]
 
@@ -266,10 +240,7 @@ class Sweep:
         jobs = self._jobs()
         stop_signal = signal.SIGINT if isinstance(crash, KeyboardInterrupt) else self._stop_signal
         worst = max({status for _, status in jobs} - {0}, key=lambda status: (status != 2, status), default=0)
-        lacks_a_winner = (
-            self.is_leader and self._command.sweeper == "halving" and self._command.winner is None
-        )
-        exit_status = 128 + stop_signal if stop_signal else worst or int(lacks_a_winner)
+        exit_status = 128 + stop_signal if stop_signal else worst or int(self._lacks_its_answer())
         if process.placement.is_leader and not self._folder.discard_if_unused():
             # A job with no config has no folder, though an earlier launch may have left one of its name.
             runs = [run for run, status in jobs if status != 2 or run.read_result().get("status") == "failed"]
@@ -288,13 +259,6 @@ class Sweep:
         if self._refusal:
             raise UserError(self._refusal)
         return exit_status
-
-
-def _register_halving() -> None:
-    """Hydra finds it by itself in a wheel, but not in an editable install."""
-    from hydra_plugins.ddp_suite_halving import HalvingSweeper
-
-    Plugins.instance().register(HalvingSweeper)
 
 
 def _check_study_storage(sweeper: DictConfig) -> None:

@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ddp_suite.errors import UserError
 from ddp_suite.jobs.commands.single import SingleRun
-from ddp_suite.jobs.commands.sweep import Sweep, SweepStopped
+from ddp_suite.jobs.commands.sweep import Sweep, SweepStopped, sweeper_of
 from ddp_suite.jobs.config.arguments import Arguments, quote, text_of
 from ddp_suite.jobs.config.composing import read_arguments
 from ddp_suite.jobs.config.resolving import finish_composing
@@ -40,7 +40,7 @@ def train(typed: list[str], process: Process) -> int:
     is_sweep = "--multirun" in arguments.flags
     key = "hydra.sweep.dir" if is_sweep else "hydra.run.dir"
     with _output_folder(first, key, process.placement.is_leader) as folder, ExitStack() as held:
-        jobs = Sweep(folder, first, arguments, process) if is_sweep else single
+        jobs = _sweep_class(first)(folder, first, arguments, process) if is_sweep else single
         if isinstance(jobs, Sweep) and process.placement.is_leader:
             held.enter_context(jobs.holding_its_folder())
         try:
@@ -50,6 +50,14 @@ def train(typed: list[str], process: Process) -> int:
             jobs.end(process, error)
             raise
         return jobs.end(process)
+
+
+def _sweep_class(first: DictConfig) -> type[Sweep]:
+    if sweeper_of(first) != "halving":
+        return Sweep
+    from ddp_suite.jobs.commands.halving import HalvingSweep  # Its statistics are slow to import.
+
+    return HalvingSweep
 
 
 def _show(arguments: Arguments, single: SingleRun) -> int:

@@ -75,13 +75,10 @@ class Trained:
         self._kept[group] = choice
         is_plain = not {"defaults", *HYDRA_KEYS[1:]} & set(section) and not has_target(list(section.values()))
         is_plain &= not any(key.startswith("pretrained_") for key in section)  # timm's own sources.
-        is_ours = section.get("_target_") in builders and is_plain and ":" not in str(section.get("name", ""))
-        is_of_hub = "/" in str(section.get("name", "")).removeprefix("timm/") or "transformers" in str(
-            section.get("_target_")
-        )
-        is_ours &= not is_of_hub or "architecture" in (
-            self.checkpoint or {}
-        )  # Or its config would be fetched.
+        name = str(section.get("name", ""))
+        is_of_hub = "/" in name.removeprefix("timm/") or "transformers" in str(section.get("_target_"))
+        fetches_config = is_of_hub and "architecture" not in (self.checkpoint or {})
+        is_ours = section.get("_target_") in builders and is_plain and not (":" in name or fetches_config)
         if not (is_ours or self._is_trusted):
             raise UserError(
                 f"The checkpoint builds its {group} with {section.get('_target_')!r} and arguments that "
