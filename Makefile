@@ -3,7 +3,7 @@ ARGS ?=
 DATA ?= data
 IN_PARALLEL = -n 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: train test test-slow test-compat test-wheel test-floors test-floors-all test-intel test-gpu lint bench
+.PHONY: train test test-slow test-compat test-wheel test-floors test-floors-all test-latest test-intel test-gpu lint bench bench-gpu
 
 train: .venv/.core
 	.venv/bin/python train.py $(ARGS)
@@ -37,17 +37,26 @@ test-floors-all: .venv-floors/.ready
 	.venv-floors/bin/python -c "import intel_extension_for_pytorch"
 	.venv-floors/bin/python -m pytest $(IN_PARALLEL) $(ARGS)
 
+# The newest of everything, with Hydra's release candidate. Each call upgrades it again.
+test-latest:
+	test -x .venv-latest/bin/pip || $(PYTHON) -m venv .venv-latest
+	.venv-latest/bin/pip install --quiet --upgrade --upgrade-strategy eager -e '.[test,transformers]' \
+		$(foreach part,core joblib-launcher optuna-sweeper submitit-launcher,'hydra-$(part)>=1.4.0rc1')
+	.venv-latest/bin/python -m pytest $(IN_PARALLEL) $(ARGS)
+
 test-intel: .venv-floors/.ready
 	.venv-floors/bin/python -c "import intel_extension_for_pytorch"
 	.venv-floors/bin/python -m pytest -m "ipex or ccl or xpu" tests/backends $(ARGS)
 
-# Installs nothing: it runs the checkout in the Python that has your GPU's torch.
-test-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+# These install nothing: they run the checkout in the Python that has your GPU's torch.
+test-gpu bench-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-gpu:
 	$(PYTHON) -c "import sys, ddp_suite.backends as b; a = b.auto(); sys.exit(a.reason if a.name == 'cpu_gloo' else 0)"
 	$(PYTHON) -m ddp_suite verify hydra.run.dir=outputs/verify_gpu
 	$(PYTHON) -m pytest -m "cuda or xpu" tests/backends/test_devices.py $(ARGS)
-	$(PYTHON) benchmarks/offline.py
+
+bench-gpu:
+	$(PYTHON) benchmarks/one_gpu.py $(ARGS)
 
 .venv/.core: pyproject.toml constraints.txt
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv

@@ -6,12 +6,15 @@ import os
 import re
 import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from subprocess import PIPE, STDOUT, TimeoutExpired
 from typing import Any
+
+import psutil
 
 HERE = Path(__file__).resolve().parent
 Speed = Callable[[], float]
@@ -22,20 +25,39 @@ def free_port() -> int:
         return int(server.getsockname()[1])
 
 
-def python(*arguments: object, folder: str | None = None) -> str:
+class Failed(Exception):
+    """A side's command, with its output."""
+
+
+def python(*arguments: object, folder: str | None = None, seconds: float = 3600) -> str:
     command = [sys.executable, *map(str, arguments)]
     paths = filter(None, [str(HERE), os.environ.get("PYTHONPATH")])  # For the `_target_`s in this folder.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=3600)
-    if done.returncode:
-        sys.exit(f"{command} failed:\n{done.stdout}{done.stderr}")
-    return done.stdout
+    with psutil.Popen(command, cwd=folder, env=environment, stdout=PIPE, stderr=STDOUT, text=True) as process:
+        try:
+            output = str(process.communicate(timeout=seconds)[0])
+        except TimeoutExpired:
+            for member in (*process.children(recursive=True), process):  # Ranks and workers would run on.
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+            raise Failed(f"It did not end within {seconds:.0f} s.") from None
+    if process.returncode:
+        raise Failed(f"{command} failed:\n{output}")
+    return output
 
 
-def ddp_suite(command: str, *overrides: str) -> Any:
+def ddp_suite(command: str, *overrides: str, seconds: float = 3600) -> Any:
     """What the command leaves in its result.json or bench.json."""
     with tempfile.TemporaryDirectory() as folder:
-        python("-m", "ddp_suite", *command.split(), *overrides, "hydra.run.dir=out", folder=folder)
+        python(
+            "-m",
+            "ddp_suite",
+            *command.split(),
+            *overrides,
+            "hydra.run.dir=out",
+            folder=folder,
+            seconds=seconds,
+        )
         return json.loads(
             Path(folder, "out", "result.json" if command == "train" else "bench.json").read_text()
         )
@@ -45,10 +67,12 @@ def ours(*overrides: str) -> Speed:
     return lambda: float(ddp_suite("train", *overrides)["images_per_second"])
 
 
-def script(name: str, *arguments: object, ranks: int = 0) -> float:
+def script(name: str, *arguments: object, ranks: int = 0, seconds: float = 3600) -> float:
     """The speed that a peer prints. With `ranks` it runs under torchrun."""
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    output = python(*[*torchrun, f"--master-port={free_port()}"] * (ranks > 0), HERE / name, *arguments)
+    output = python(
+        *[*torchrun, f"--master-port={free_port()}"] * (ranks > 0), HERE / name, *arguments, seconds=seconds
+    )
     return float(re.findall(r"images/s (\S+)", output)[-1])
 
 

@@ -6,12 +6,13 @@ import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-import noise
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torchvision import models
+from torch.utils.data import Dataset
+from torchvision import datasets, models, transforms
 
 from ddp_suite import data
 from ddp_suite.bench.reference import Reference
@@ -24,7 +25,7 @@ WARM_UP_STEPS = 2  # DDP rearranges its buckets in the second.
 def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     parser.add_argument("model", choices=["resnet50", "resnet50_224", "mnist_cnn"])
-    parser.add_argument("root", type=Path, nargs="?", help="without it, ResNet-50 gets noise")
+    parser.add_argument("root", type=Path)
     parser.add_argument("--batch-size", type=int, required=True, help="global")
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--workers", type=int, default=0, help="per rank")
@@ -49,11 +50,15 @@ def join_ranks() -> torch.device:
     return device
 
 
-def model_and_data(options: argparse.Namespace) -> tuple[nn.Module, Reference]:
+def model_and_data(options: argparse.Namespace) -> tuple[nn.Module, Dataset[Any]]:
     """The data set is torchvision's transforms on one PIL image at a time."""
-    assert options.model != "resnet50_224", "Only timm_ddp.py reads JPEGs."
+    if options.model == "resnet50_224":
+        geometry = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
+        values = [transforms.ToTensor(), transforms.Normalize(0.45, 0.225)]
+        photos = datasets.ImageFolder(options.root, transforms.Compose(geometry + values))
+        return models.resnet50(num_classes=len(photos.classes)).to(memory_format=layout(options)), photos
     if options.model == "resnet50":
-        source = data.cifar10(options.root) if options.root else noise.like_cifar10()
+        source = data.cifar10(options.root)
         model, augment = models.resnet50(num_classes=10), data.CropFlip()
     else:
         model, source, augment = mnist_cnn(), data.fashion_mnist(options.root), data.Augment()  # type: ignore[assignment]
@@ -76,8 +81,12 @@ def train(
     device: torch.device,
     options: argparse.Namespace,
 ) -> None:
-    clock = Clock(options)
-    for images, labels in itertools.islice(batches, options.steps):
+    queued = 2 * options.workers if device.type != "cpu" else 0
+    clock = Clock(options, untimed=queued // 2)
+    loaded = iter(batches)
+    # What the workers queue while a GPU autotunes is dropped, as `bench scaling` drops ours.
+    timed = itertools.islice(loaded, queued, queued + queued // 2 + options.steps - WARM_UP_STEPS)
+    for images, labels in itertools.chain(itertools.islice(loaded, WARM_UP_STEPS), timed):
         images = images.to(device, non_blocking=True, memory_format=layout(options))
         optimizer.zero_grad()
         with torch.autocast(device.type, torch.bfloat16, enabled=options.bf16):
@@ -91,8 +100,8 @@ def train(
 class Clock:
     """Waits for a GPU only at both ends, so that the peer is not slowed."""
 
-    def __init__(self, options: argparse.Namespace) -> None:
-        self._options, self._steps, self._start = options, 0, 0.0
+    def __init__(self, options: argparse.Namespace, untimed: int = 0) -> None:
+        self._options, self._steps, self._start = options, -untimed, 0.0
 
     def tick(self) -> None:
         self._steps += 1

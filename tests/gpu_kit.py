@@ -6,13 +6,17 @@ import time
 from functools import partial
 from pathlib import Path
 
+import psutil
 import torch
 from kit import PlainNet
 from torch import nn
 from torch.nn import functional
 
+from ddp_suite.backends.collectives import Collectives
 from ddp_suite.callbacks import Callback
 from ddp_suite.data import CropFlip
+from ddp_suite.launch.address import listen
+from ddp_suite.launch.rendezvous import Rendezvous
 from ddp_suite.training import AllReduceSync
 
 
@@ -56,12 +60,57 @@ def net_that_notes_its_graphs():
     return nn.Sequential(*PlainNet())
 
 
+def pooled_like_vgg():
+    """To more rows than it has, and to columns that overlap."""
+    return nn.Sequential(nn.Conv2d(3, 2, 4), nn.AdaptiveAvgPool2d((7, 3)), nn.Flatten(), nn.Linear(42, 3))
+
+
+def narrow_normed_net():
+    """The first layer's gradient is a sum of terms that cancel."""
+    return nn.Sequential(
+        nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.Dropout(0.2), nn.Flatten(), nn.Linear(8 * 26**2, 10)
+    )
+
+
 def on_two_sockets(kind, **settings):
     """The NUMA nodes are those in the folder `sys`."""
     from ddp_suite.launch import numa
 
     numa.SYSFS = Path("sys").absolute()
     return pkgutil.resolve_name(kind)(**settings)
+
+
+def with_a_group_of_one(kind, **settings):
+    """A lone rank has no process group, so one GPU would never start NCCL or oneCCL."""
+    backend = pkgutil.resolve_name(kind)(**settings)
+    start = backend.start
+    backend.start = lambda placement, _: start(
+        placement, Rendezvous(placement, "env://", 60, listen(placement))
+    )
+    return backend
+
+
+class NotesCollectives(Callback):
+    """Those that reach the device's own library."""
+
+    def on_start(self, trainer):
+        self.names = set()
+        for name in ("start_sum", "broadcast", "all_to_all", "all_gather"):
+            setattr(Collectives, name, self._noting(name, getattr(Collectives, name)))
+
+    def _noting(self, name, call):
+        return lambda *arguments: self.names.add(name) or call(*arguments)
+
+    def on_end(self, trainer, result):
+        Path("collectives.txt").write_text(" ".join(sorted(self.names)))
+
+
+class NotesListeners(Callback):
+    every_rank = True
+
+    def on_step(self, trainer):
+        hosts = {each.laddr.ip for each in psutil.Process().connections("tcp") if each.status == "LISTEN"}
+        Path(f"listeners-{trainer.rank}").write_text(" ".join(sorted(hosts)))
 
 
 def has_closed_two_epochs(trainer):
@@ -93,8 +142,12 @@ class SlowDisk(Callback):
 class NotesCpus(Callback):
     every_rank = True
 
+    def __init__(self, of_all_threads=False):
+        self.of_all = of_all_threads
+
     def on_start(self, trainer):
-        Path(f"cpus-{trainer.rank}").write_text(str(os.sched_getaffinity(0)))
+        threads = [thread.id for thread in psutil.Process().threads()] if self.of_all else [0]
+        Path(f"cpus-{trainer.rank}").write_text(str(set().union(*map(os.sched_getaffinity, threads))))
 
 
 class NotesWorkers(Callback):
@@ -128,6 +181,21 @@ class _Faulty(nn.Module):
 def faulty_net(fault):
     net = PlainNet()
     net[1] = _Faulty(fault)
+    return net
+
+
+class _NormThatForgetsItsStatistics(nn.BatchNorm2d):
+    def forward(self, maps):
+        if not _is_rank_one():
+            return super().forward(maps)
+        variance, mean = torch.var_mean(maps.detach().float(), (0, 2, 3), correction=0)
+        return functional.batch_norm(maps, mean, variance, self.weight, self.bias)
+
+
+def net_with_a_faulty_norm():
+    """On rank 1 the backward pass takes the batch's statistics for constants."""
+    net = narrow_normed_net()
+    net[1] = _NormThatForgetsItsStatistics(8)
     return net
 
 

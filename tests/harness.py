@@ -249,7 +249,9 @@ class ByHand:
         size = len(self.shells)
         place = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": size}
         place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.port} | (env or {})
-        return self.shells[rank].start(command, *arguments, env={k: str(v) for k, v in place.items()})
+        return self.shells[rank].start(
+            command, *arguments, env={k: str(v) for k, v in place.items() if v is not None}
+        )
 
     def start_all(self, *arguments, env=None):
         return [self.start(rank, *arguments, env=env) for rank in range(len(self.shells))]

@@ -97,6 +97,9 @@ class PlainNet(nn.Sequential):
         for parameter in self.parameters():
             nn.init.normal_(parameter, std=0.1, generator=generator)
 
+    def no_weight_decay(self):
+        return os.environ.get("KIT_UNDECAYED", "").split()
+
 
 class MeanColour(nn.Sequential):
     def __init__(self, num_classes=3):

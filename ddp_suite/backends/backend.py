@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,7 @@ from ddp_suite.launch import numa
 from ddp_suite.launch.address import check_init_method
 from ddp_suite.launch.cores import cores_per_rank
 from ddp_suite.launch.host import CannotShare
-from ddp_suite.launch.placement import OWN, Placement
+from ddp_suite.launch.placement import BY_HAND, OWN, Placement
 from ddp_suite.launch.rendezvous import NO_TIMEOUT, Rendezvous
 from ddp_suite.launch.world import World
 from ddp_suite.runs.logs import log
@@ -144,18 +144,33 @@ class Backend:
                 log.warning("The ranks cannot share memory (%s), so they use gloo, which is slower.", error)
 
     def _check_agreement(self, runtime: Runtime, rendezvous: Rendezvous) -> None:
-        """Before the group is made, which would hang or fail obscurely."""
-        own = f"{self.name} in {runtime.precision}", self.hardware.identity(runtime.device)
-        kinds, devices = zip(*rendezvous.all_gather(own), strict=True)
+        """Before the group is made, which would hang or fail obscurely. Only rank 0 reads every rank's."""
+        placement = rendezvous.placement
+        kind = f"{self.name} in {runtime.precision}"
+        ranks = rendezvous.gather(
+            [kind, self.hardware.identity(runtime.device), self.hardware.visible(placement)]
+        )
+        if problem := rendezvous.broadcast(ranks and self._disagreement(ranks, placement.launcher)):
+            raise UserError(problem)
+
+    def _disagreement(self, ranks: list[Any], launcher: str) -> str | None:
+        kinds, devices, visible = zip(*ranks, strict=True)
         if len(set(kinds)) > 1:
-            raise UserError(
-                f"The hosts would use {some(sorted(set(kinds)))}. Set backend and backend.precision."
-            )
-        if own[1] and len(set(devices)) < len(devices):
-            raise UserError(
+            return f"The hosts would use {some(sorted(set(kinds)))}. Set backend and backend.precision."
+        if devices[0] and len(set(devices)) < len(devices):
+            return (
                 f"{len(devices)} ranks need a GPU each, but they were given {len(set(devices))}. "
                 "Lower the launcher's ranks per host."
             )
+        count = len(set().union(*visible))
+        # torchrun and mpiexec are told a count. A batch system's or a pod's may be only its default.
+        if count > len(devices) and self.nproc == "auto" and launcher in ("srun", BY_HAND):
+            remedy = "--ntasks-per-node" if launcher == "srun" else "torchrun in each pod"
+            return (
+                f"The job has {count} GPUs but {len(devices)} ranks, so some would idle. Start a rank for "
+                f"each, with {remedy}, or add backend.nproc={len(devices)} to use no more."
+            )
+        return None
 
     def _uses_ipex(self) -> bool:
         if self.ipex == "auto":
@@ -180,7 +195,8 @@ class Backend:
         if self.threads != "auto":
             return self.threads
         exported = os.environ.get("OMP_NUM_THREADS", "")
-        is_torchruns_default = exported == "1" and runtime.world.placement.launcher == "torchrun"
-        if exported.isdigit() and int(exported) > 0 and not is_torchruns_default:
+        # torchrun and pyxis's hook export 1 unasked, along with RANK.
+        is_unasked = exported == "1" and "RANK" in os.environ
+        if exported.isdigit() and int(exported) > 0 and not is_unasked:
             return int(exported)
         return runtime.cores

@@ -1,5 +1,6 @@
 """The backends, and the choice among them."""
 
+import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -94,6 +95,8 @@ class CudaNccl(Backend):
         return None if dist.is_nccl_available() else "This torch has no NCCL; CUDA builds for Linux do."
 
     def load_library(self, placement: Placement) -> str:
+        if placement.on_one_host:  # NCCL would listen on any interface but that.
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         return "nccl"
 
 

@@ -18,9 +18,17 @@ from ddp_suite.runs.environment import processor_name
 class Hardware:
     """The defaults suit a device that needs no setting up."""
 
-    multiplies_in_tf32 = False
     least_intensity_for_16_bits = 0
     """In multiplications for each value that a model's layers give."""
+
+    @property
+    def multiplies_in_tf32(self) -> bool:
+        return False
+
+    @property
+    def autotunes(self) -> bool:
+        """Whether the first pass of each shape tries kernels, with workspaces that no later one needs."""
+        return False
 
     def problem(self) -> str | None:
         return None
@@ -40,6 +48,10 @@ class Hardware:
     def identity(self, device: torch.device) -> str | None:
         """Equal for two ranks that got the same device, if that is a fault."""
         return None
+
+    def visible(self, placement: Placement) -> list[str | None]:
+        """The identities of all that this rank could use."""
+        return []
 
     def has_native_bf16(self, device: torch.device) -> bool:
         raise NotImplementedError
@@ -64,6 +76,7 @@ class Hardware:
         torch.default_generator.manual_seed(seed)  # torch.manual_seed costs more than a small step.
 
     def peak_memory(self, device: torch.device) -> int:
+        """In bytes, since the last call or longer."""
         raise NotImplementedError
 
 
@@ -147,6 +160,9 @@ class Gpu(Hardware):
         self.module.reset_peak_memory_stats()  # An earlier job of a sweep may have run in this process.
         return torch.device(self.type, index)
 
+    def visible(self, placement: Placement) -> list[str | None]:
+        return [self.identity(torch.device(self.type, index)) for index in self._own_indices(placement)]
+
     def name(self, device: torch.device) -> str:
         return str(self.module.get_device_name(device))
 
@@ -164,21 +180,34 @@ class Gpu(Hardware):
         self.module.manual_seed(seed)
 
     def peak_memory(self, device: torch.device) -> int:
-        return int(self.module.max_memory_allocated(device))
+        peak = int(self.module.max_memory_allocated(device))
+        self.module.reset_peak_memory_stats()
+        return peak
 
 
 class Cuda(Gpu):
     type = "cuda"
     maker = "NVIDIA"
-    multiplies_in_tf32 = True
     visibility_variables = ("CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS")
     install = "Install a CUDA build: `pip install --force-reinstall torch torchvision`."
+
+    @property
+    def multiplies_in_tf32(self) -> bool:
+        """Unless NVIDIA's variable forbids it, or the user's script has turned it off for convolutions."""
+        convolutions = getattr(torch.backends.cudnn, "conv", None)  # From torch 2.9 on.
+        is_on = convolutions.fp32_precision == "tf32" if convolutions else torch.backends.cudnn.allow_tf32
+        return is_on and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
+    @property
+    def autotunes(self) -> bool:
+        return torch.backends.cudnn.benchmark
 
     def select(self, placement: Placement, deterministic: bool) -> torch.device:
         if deterministic:  # cuBLAS reads this when it starts.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.backends.cudnn.benchmark = not deterministic
-        torch.backends.cuda.matmul.allow_tf32 = True
+        if self.multiplies_in_tf32:
+            torch.backends.cuda.matmul.allow_tf32 = True
         return super().select(placement, deterministic)
 
     def identity(self, device: torch.device) -> str:
@@ -189,8 +218,12 @@ class Cuda(Gpu):
         return "bf16" if self.has_native_bf16(device) else "fp16" if has_tensor_cores else "fp32"
 
     def nearby_cpus(self, device: torch.device, placement: Placement) -> set[int]:
-        gpu = self.module.get_device_properties(device)
-        return numa.cpus_near(f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
+        indices = range(self.module.device_count())
+        gpus = [self.module.get_device_properties(torch.device(self.type, index)) for index in indices]
+        addresses = [
+            f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0" for gpu in gpus
+        ]
+        return numa.cpus_near(addresses[device.index], addresses)
 
 
 class Xpu(Gpu):

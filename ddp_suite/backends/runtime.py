@@ -1,7 +1,8 @@
 """What one rank really runs on, once its backend has started."""
 
+import math
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import cast
@@ -60,6 +61,11 @@ class Runtime:
     def replays_graphs(self) -> bool:
         return self.compile in ("reduce-overhead", "max-autotune")
 
+    @property
+    def warm_up_passes(self) -> int:
+        """Of each batch size. The first chooses or compiles kernels, and the second may record a graph."""
+        return 2 if self.replays_graphs else 1
+
     def describe(self) -> BackendUsed:
         return {
             "device": self.device.type,
@@ -78,7 +84,7 @@ class Runtime:
         if count == self.world.size:
             return self
         group = new_cpu_group(list(range(count)))
-        world = World(replace(self.world.placement, world_size=count), group)
+        world = World(replace(self.world.placement, world_size=count), group if count > 1 else None)
         part = replace(self, world=world, collectives=self.collectives.among_first(count))
         return part if world.rank < count else None
 
@@ -120,6 +126,9 @@ class Runtime:
         if not self.is_accelerator and self.precision != "fp32":
             for layer in (layer for layer in model.modules() if isinstance(layer, nn.LayerNorm)):
                 layer.register_forward_pre_hook(_in_its_weights_type)
+        if self.is_accelerator and torch.are_deterministic_algorithms_enabled():
+            for pool in (pool for pool in model.modules() if type(pool) is nn.AdaptiveAvgPool2d):
+                pool.__class__ = _DeterministicAvgPool
         return model
 
     def optimize(
@@ -145,7 +154,7 @@ class Runtime:
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Give every rank rank 0's values, in place."""
-        if self.world.size == 1:
+        if self.world.is_serial:
             return
         tensors = [tensor.detach() for tensor in tensors]
         for flat, positions in packs(tensors):
@@ -160,3 +169,18 @@ class Runtime:
 def _in_its_weights_type(layer: nn.LayerNorm, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """As a GPU's autocast does. Given 16 bits, the CPU's kernel also sums its weight's gradient in them."""
     return inputs if layer.weight is None else tuple(value.to(layer.weight.dtype) for value in inputs)
+
+
+class _DeterministicAvgPool(nn.AdaptiveAvgPool2d):
+    """By slices. A GPU's kernel, which VGG and AlexNet need, has no deterministic backward pass."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        sizes = self.output_size if isinstance(self.output_size, Sequence) else [self.output_size] * 2
+        if list(sizes) == [1, 1]:  # torch takes a mean for this.
+            return super().forward(maps)
+        for axis, size in zip((-2, -1), sizes, strict=True):
+            length = maps.shape[axis]
+            if size and size != length:
+                spans = [(n * length // size, math.ceil((n + 1) * length / size)) for n in range(size)]
+                maps = torch.stack([maps.narrow(axis, a, b - a).mean(axis) for a, b in spans], axis)
+        return maps

@@ -40,10 +40,12 @@ def measure(components: Components, runtime: Runtime, settings: BenchSettings) -
             }
         )
     last = rows[-1]
-    verdict = (
-        f"{last['name']} are {last['speedup']:.2f}x as fast as one, "
-        f"an efficiency of {last['efficiency']:.0%}. Of their step, "
-        f"sync takes {last['sync_ms'] / last['step_ms']:.0%} "
-        f"and data {last['data_ms'] / last['step_ms']:.0%}."
-    )
+    data, sync = (last[key] / last["step_ms"] for key in ("data_ms", "sync_ms"))
+    verdict = f"One rank takes {last['images_per_second']:,.0f} images/s. Of its step, data takes {data:.0%}."
+    if world.size > 1:
+        verdict = (
+            f"{last['name']} are {last['speedup']:.2f}x as fast as one, "
+            f"an efficiency of {last['efficiency']:.0%}. "
+            f"Of their step, sync takes {sync:.0%} and data {data:.0%}."
+        )
     return BenchResult({"scaling": rows}, verdict)

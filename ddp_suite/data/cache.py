@@ -187,7 +187,7 @@ class Cache:
         if self.mode is False:
             return None
         try:
-            # Each version has an entry of its own, since a job opens its copy anew for every image.
+            # Each version has an entry of its own, since each of a job's workers opens its copy by name.
             container = _digest(f"{name} copy")[:12]
             with self._entry(container + _digest(stamp)[:12]) as index_file:
                 if not self._is_whole(index_file, copy := index_file.with_suffix(".copy"), stamp):

@@ -1,7 +1,10 @@
 """Images that lie many to a file. A format needs only a `Container`, which gives image i."""
 
+import fcntl
 import hashlib
 import os
+import resource
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -22,11 +25,12 @@ from ddp_suite.data.randomness import Indices
 
 T = TypeVar("T")
 _MOST_OPEN_FILES = 128
+_USUAL_FILE_LIMIT = 1024
 MOST_IMAGE_BYTES = 2**30
 
 
 class Container:
-    """A file of many images. It is pickled and forked, so it holds no open file: `opened` does."""
+    """A file of many images. It is pickled and forked, so its open files are `opened`, or a `SpanReader`."""
 
     slowness = ""
     """Why it is slow to read at random, if it is."""
@@ -73,14 +77,33 @@ def _opened(_process: int, _stamp: str, open_it: Callable[..., Any], *arguments:
     return open_it(*arguments)
 
 
-def read_span(file: Path, start: int, size: int) -> bytes:
-    if size > MOST_IMAGE_BYTES:
-        raise ValueError("it is larger than 1 GiB")
-    descriptor = os.open(file, os.O_RDONLY)
-    try:
-        return os.pread(descriptor, size, start)
-    finally:
-        os.close(descriptor)
+class SpanReader:
+    """Keeps its file open, since on Lustre each open is a request to the metadata server."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return SpanReader, (self._path,)
+
+    def read(self, start: int, size: int) -> bytes:
+        if size > MOST_IMAGE_BYTES:
+            raise ValueError("it is larger than 1 GiB")
+        if self._descriptor:
+            return os.pread(self._descriptor, size, start)
+        with self._path.open("rb", buffering=0) as file:
+            with suppress(OSError):  # With none to spare, it is opened anew each time.
+                self._descriptor = _spare_descriptor(file.fileno())
+                weakref.finalize(self, os.close, self._descriptor)
+            return os.pread(file.fileno(), size, start)
+
+
+def _spare_descriptor(descriptor: int) -> int:
+    """A copy above the usual limit, so that thousands of shards take none that other code counts on."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _USUAL_FILE_LIMIT)
 
 
 class PackedImages(StoredImages):

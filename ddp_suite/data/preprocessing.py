@@ -38,7 +38,7 @@ class Preprocessing:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     crop_fraction: float = 1.0
-    """Evaluation scales the shorter side to `size / crop_fraction` and keeps the centre."""
+    """Evaluation scales the shorter side to `size / crop_fraction` and keeps the centre, or pads it."""
     interpolation: str = "bilinear"
     decode_size: int | None = None
     """Files with a longer shorter side are shrunk to it as they are decoded."""
@@ -117,18 +117,18 @@ class Preprocessing:
             pictures = resize_boxes(pictures, whole, np.zeros(len(whole), bool), covering, self.interpolation)
         elif covering != (height, width):
             pictures = resize(pictures.permute(0, 3, 1, 2), covering, self.interpolation).permute(0, 2, 3, 1)
-        pictures = self._padded(pictures) if self.fitting == "pad" else pictures
+        pictures = self._padded(pictures) if self.fitting == "pad" or self.crop_fraction > 1 else pictures
         height, width = self.shape
         top = round((pictures.shape[1] - height) / 2)
         left = round((pictures.shape[2] - width) / 2)
         return pictures[:, top : top + height, left : left + width]
 
     def _padded(self, pictures: Tensor) -> Tensor:
-        """With the mean colour, which the model sees as 0."""
+        """With the mean colour, which the model sees as 0. A crop that is too large has black, as in timm."""
         count, height, width, channels = pictures.shape
         mean = self.mean if channels == self.channels else (sum(self.mean) / self.channels,) * channels
         padded = pictures.new_empty(count, max(height, self.shape[0]), max(width, self.shape[1]), channels)
-        for channel, level in enumerate(mean):
+        for channel, level in enumerate(mean if self.fitting == "pad" else [0.0] * channels):
             padded[..., channel].fill_(min(255, max(0, round(255 * level))))
         top = (padded.shape[1] - height) // 2
         left = (padded.shape[2] - width) // 2

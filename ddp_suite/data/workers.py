@@ -27,7 +27,7 @@ from ddp_suite.launch.signals import die_with_parent, handle_stop_signals
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
-_AHEAD = 2  # Calls in hand, for each worker.
+AHEAD = 2  # Calls in hand, for each worker.
 _START_SECONDS = (5, 30, 300)  # For each attempt.
 
 
@@ -40,7 +40,7 @@ def map_in_workers(
         return
     with ExitStack() as stack:
         # DataLoader hands out the next call just before it gives us an answer, so one more file is needed.
-        files = [memory_file("batch") for _ in range(_AHEAD * workers + 1)]
+        files = [memory_file("batch") for _ in range(AHEAD * workers + 1)]
         for file in files:
             stack.callback(os.close, file)
         calls = zip(items, itertools.cycle(files))
@@ -90,7 +90,7 @@ def _start_workers(
         sampler=calls_once_alive(),
         collate_fn=lambda parcel: parcel,
         num_workers=count,
-        prefetch_factor=_AHEAD,
+        prefetch_factor=AHEAD,
         pin_memory=pin_memory,
         worker_init_fn=start,
         multiprocessing_context="fork",

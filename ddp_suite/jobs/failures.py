@@ -29,7 +29,7 @@ _KNOWN_CAUSES = {
     ),
     r"does not have a deterministic implementation": JobError(
         "This model needs an operator with no deterministic kernel on this device, so it cannot run with "
-        "backend.deterministic=true or sync=exact. For VGG, model.head=small avoids it."
+        "backend.deterministic=true or sync=exact."
     ),
     r"Expected to have finished reduction": JobError(
         "Some of the model's parameters get no gradient. Set sync.find_unused_parameters=true."

@@ -48,6 +48,7 @@ class Process:
 
         if self.placement.world_size > 1 and not self.rendezvous:
             self.rendezvous = Rendezvous(self.placement, init_method, timeout, parents)
+            self.placement = self.rendezvous.placement
             self.guard = FailureGuard(self.rendezvous, self.exit if self.is_ours else None)
 
     @contextmanager

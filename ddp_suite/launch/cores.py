@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:  # It needs torch.
     from ddp_suite.launch.world import World
 
+CGROUP = Path("/sys/fs/cgroup")
+
 
 def allowed_cpus() -> set[int]:
     """What the launcher or batch system gave this process, not what the host has."""
@@ -30,9 +32,12 @@ def core_of(cpu: int) -> tuple[int, int]:
 
 
 def _container_quota() -> float:
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, int(quota) // int(period))
+    """In cores, under cgroup v2 or v1. With no limit they say `max` and -1."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((CGROUP / name).read_text() for name in names).split())
+            if quota > 0:
+                return max(1, quota // period)
     return math.inf
 
 

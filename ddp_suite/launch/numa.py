@@ -1,6 +1,7 @@
 """Keeping a rank on the cores that are close to its memory and its GPU."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,10 +27,26 @@ def cpus_of_share(position: int, shares: int) -> set[int]:
     return set().union(*nodes[first : first + max(1, len(nodes) // shares)])
 
 
-def cpus_near(pci_address: str) -> set[int]:
-    with suppress(OSError):
-        return _nodes().get(int((SYSFS / "bus/pci/devices" / pci_address / "numa_node").read_text()), set())
+def cpus_near(gpu: str, gpus: Sequence[str]) -> set[int]:
+    """Its node, or else its socket, if `gpus` together then get every CPU. They are PCI addresses.
+
+    A DGX A100's GPUs hang on every second node.
+    """
+    with suppress(OSError, KeyError):
+        nodes = _nodes()
+        near = {own: nodes[int((SYSFS / "bus/pci/devices" / own / "numa_node").read_text())] for own in gpus}
+        everywhere = set().union(*nodes.values()) & allowed_cpus()
+        if everywhere <= set().union(*near.values()):
+            return near[gpu]
+        if set(map(_socket, everywhere)) <= {_socket(min(cpus)) for cpus in near.values()}:
+            return set().union(
+                *(cpus for cpus in nodes.values() if _socket(min(cpus)) == _socket(min(near[gpu])))
+            )
     return set()
+
+
+def _socket(cpu: int) -> int:
+    return int((SYSFS / f"devices/system/cpu/cpu{cpu}/topology/physical_package_id").read_text())
 
 
 def bind(cpus: set[int]) -> None:

@@ -11,6 +11,8 @@ from typing import Any
 from ddp_suite.errors import UserError, install_hint
 
 OWN = "ddp-suite"
+BY_HAND = "RANK and WORLD_SIZE"
+"""With no launcher behind them: set by a Kubernetes operator, or by a script."""
 
 # Variables for rank, world size, local rank and local size. Launchers nest, so the innermost is first.
 _TORCHRUN = {"torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")}
@@ -25,6 +27,7 @@ _SUBMITIT = {
     "submitit": tuple(f"SUBMITIT_LOCAL_{part}" for part in ("GLOBALID", "NTASKS", "LOCALID", "NTASKS"))
 }
 _SLURM = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE")
+_LAUNCHERS = _TORCHRUN | _MPI | _SUBMITIT | {"srun": _SLURM}
 _FIRST_RESERVED_SLURM_STEP = 0xFFFFFFF0  # The batch, extern and interactive steps.
 
 
@@ -39,6 +42,8 @@ class Placement:
     """This job's position among those that run side by side on the host, and their number."""
     is_forked: bool = False
     """By a process of ours, which watches it and passes signals on."""
+    is_counted: bool = True
+    """False if the launcher did not give the local size. The ranks then count it when they meet."""
 
     @property
     def is_leader(self) -> bool:
@@ -55,15 +60,26 @@ class Placement:
 
 def detect(environment: Mapping[str, str] = os.environ) -> Placement | None:
     """None if no launcher made this process one of its ranks."""
-    for launcher, names in (_TORCHRUN | _MPI | _SUBMITIT | {"srun": _SLURM}).items():
-        if _started_by(launcher, names, environment):
-            placement = _read(launcher, names, environment)
-            # A batch system's only task is a place to start ranks from, as in `srun --pty bash`.
-            # So is a Kubeflow job's only pod, which has a rank but no local rank.
-            is_pod = launcher == "torchrun" and "LOCAL_RANK" not in environment
-            is_only_task = (is_pod or launcher in ("srun", "submitit")) and placement.world_size == 1
-            return None if is_only_task else placement
-    return None
+    found = [name for name, names in _LAUNCHERS.items() if _started_by(name, names, environment)]
+    if not found:
+        return None
+    launcher, *outer = found
+    names = _LAUNCHERS[launcher]
+    if launcher == "torchrun" and "LOCAL_WORLD_SIZE" not in environment:
+        # Not torchrun, but a wrapper script or pyxis's hook. The launcher that it copies knows more.
+        launcher = next((name for name in outer if _is_copied(name, environment)), BY_HAND)
+        names = _LAUNCHERS.get(launcher, names)
+        environment = {names[1]: environment["WORLD_SIZE"], **environment}
+    placement = _read(launcher, names, environment)
+    # A batch system's only task is a place to start ranks from, as in `srun --pty bash`. So is a lone pod.
+    is_only_task = launcher in (BY_HAND, "srun", "submitit") and placement.world_size == 1
+    return None if is_only_task else placement
+
+
+def _is_copied(launcher: str, environment: Mapping[str, str]) -> bool:
+    rank, world_size, _, _ = _LAUNCHERS[launcher]
+    size = environment["WORLD_SIZE"]
+    return (environment[rank], environment.get(world_size, size)) == (environment["RANK"], size)
 
 
 def is_leader() -> bool:
@@ -75,8 +91,9 @@ def _started_by(launcher: str, names: tuple[str, ...], environment: Mapping[str,
     rank, world_size, local_rank, _ = names
     if rank not in environment:
         return False
-    if launcher == "PALS":
-        return True
+    if launcher == "PALS":  # Slurm's plugin for Cray sets its variables too, and names the step in them.
+        step = f"{environment.get('SLURM_JOB_ID')}.{environment.get('SLURM_STEP_ID')}"
+        return environment.get("PALS_APID") != step
     if launcher == "MPICH or Intel MPI" and local_rank not in environment and _SLURM[1] in environment:
         return False  # `srun --mpi=pmi2` sets PMI_RANK too.
     if launcher == "srun" and int(environment.get("SLURM_STEP_ID", 0)) >= _FIRST_RESERVED_SLURM_STEP:
@@ -100,7 +117,8 @@ def _read(launcher: str, names: tuple[str, ...], environment: Mapping[str, str])
         local_size = number(names[3], 1)
     if not 0 <= rank < world_size:
         raise UserError(f"{names[0]}={rank} does not fit {names[1]}={world_size}. Fix or unset them.")
-    return Placement(launcher, rank, world_size, local_rank, local_size)
+    is_counted = launcher == "srun" or names[3] in environment
+    return Placement(launcher, rank, world_size, local_rank, local_size, is_counted=is_counted)
 
 
 def _tasks_by_node(text: str) -> list[int]:

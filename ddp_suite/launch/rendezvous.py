@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,8 @@ class Rendezvous:
         if file and placement.is_leader:
             file.unlink(missing_ok=True)
         self._choose_interface()
+        if not placement.is_counted:
+            self._count_local_ranks()
 
     @contextmanager
     def without_timeout(self) -> Iterator[None]:
@@ -276,6 +279,14 @@ class Rendezvous:
         if time.monotonic() > self._deadline:
             raise JobError(f"{describe()} {self._in_time()}")
         time.sleep(_POLL_SECONDS)
+
+    def _count_local_ranks(self) -> None:
+        """By their numbers, since containers with one rank each may share a host's name."""
+        host = socket.gethostname()
+        sizes: dict[str, int] = {}
+        for theirs, local_rank in self.gather([host, self.placement.local_rank]):
+            sizes[theirs] = max(sizes.get(theirs, 0), local_rank + 1)
+        self.placement = replace(self.placement, local_size=self.broadcast(sizes)[host], is_counted=True)
 
     def _choose_interface(self) -> None:
         # Rank 0 may know itself only as localhost, so it takes the route to the last rank.

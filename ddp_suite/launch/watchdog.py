@@ -27,7 +27,6 @@ _FOLLOWERS_DELAY = 4  # In looks. Rank 0 knows more, so it speaks first if it ca
 _PLUMBING = {"torch", *sys.stdlib_module_names}
 _DEBUGGING = ("bdb",)
 _LOCKING = ("filelock",)
-_COMPILING = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
 
 
 class Sign(Enum):
@@ -111,7 +110,7 @@ class Watchdog:
                 or sign is Sign.NONE
                 or _is_in(_DEBUGGING, calls)
                 or (_is_in(_LOCKING, calls) and board.all_answer)  # The holder has a watchdog, unless frozen.
-                or any(_is_in(_COMPILING, stack) for stack in stacks.values())
+                or any(_compiles(call) for stack in stacks.values() for call in stack)
                 or (sign is Sign.EFFORT and effort.has_grown())
             ):
                 idle = 0
@@ -207,6 +206,7 @@ def _bytes_moved(process: int, thread: int) -> int:
 
 class _Call(NamedTuple):
     module: str
+    function: str
     line: str
 
 
@@ -216,6 +216,7 @@ def _stacks() -> dict[int, list[_Call]]:
         thread: [
             _Call(
                 str(frame.f_globals.get("__name__")),
+                frame.f_code.co_name,
                 f"{frame.f_code.co_filename.rpartition('/')[2]}:{line}, {frame.f_code.co_name}",
             )
             for frame, line in traceback.walk_stack(innermost)
@@ -227,6 +228,12 @@ def _stacks() -> dict[int, list[_Call]]:
 
 def _is_in(modules: tuple[str, ...], calls: list[_Call]) -> bool:
     return any(call.module.startswith(modules) for call in calls)
+
+
+def _compiles(call: _Call) -> bool:
+    """Not all of inductor's module does: each replay of a CUDA graph passes through it too."""
+    is_inductor = call.module == "torch._inductor.compile_fx" and "compile_fx" in call.function
+    return is_inductor or call.module == "torch._dynamo.convert_frame"
 
 
 def _innermost_line(calls: list[_Call]) -> str:

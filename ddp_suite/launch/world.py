@@ -1,5 +1,11 @@
-"""Small messages between ranks, always over gloo on the CPU, whatever carries the gradients."""
+"""Small messages between ranks, always over gloo on the CPU, whatever carries the gradients.
 
+They go up a binomial tree and are broadcast from its root. Gloo's all-reduce and all-gather go round a ring,
+which takes as many hops as there are ranks.
+"""
+
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -30,12 +36,34 @@ class World:
     def is_leader(self) -> bool:
         return self.placement.is_leader
 
+    @property
+    def is_serial(self) -> bool:
+        """One rank may have a group too, so that a lone GPU can try its collectives."""
+        return self.group is None
+
+    @property
+    def _parent(self) -> int:
+        return self.rank & (self.rank - 1)
+
+    @property
+    def _children(self) -> list[int]:
+        """Each heads the ranks from itself to the next."""
+        end = min(self.size, 2 * self.rank - self._parent) if self.rank else self.size
+        return [self.rank + 2**power for power in range((end - self.rank - 1).bit_length())]
+
+    def reduce(self, value: T, combine: Callable[[T, T], T]) -> T:
+        """All ranks' values, combined in rank order, on every rank."""
+        for child in self._children:
+            box: list[Any] = [None]
+            dist.recv_object_list(box, src=child, group=self.group)
+            value = combine(value, box[0])
+        if self.rank:
+            dist.send_object_list([value], dst=self._parent, group=self.group)
+        return self.broadcast(value)
+
     def all_gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self.group)
-        return values
+        return self.reduce([value], operator.add)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on rank 0, and nothing on the others."""
@@ -54,11 +82,16 @@ class World:
         return box[0] if self.is_leader else None
 
     def any(self, flag: bool) -> bool:
-        """Whether any rank's is set. Much cheaper than gathering objects."""
+        """Whether any rank's is set. Much cheaper than sending objects."""
         if self.size == 1:
             return flag
         count = torch.tensor([int(flag)])
-        dist.all_reduce(count, group=self.group)
+        for child in self._children:
+            dist.recv(theirs := torch.empty_like(count), src=child, group=self.group)
+            count += theirs
+        if self.rank:
+            dist.send(count, dst=self._parent, group=self.group)
+        dist.broadcast(count, src=0, group=self.group)
         return bool(count)
 
     def broadcast(self, value: T) -> T:

@@ -209,7 +209,7 @@ def timm(
             transform["input_size"][1],
             tuple(transform["mean"]),
             tuple(transform["std"]),
-            min(transform["crop_pct"], 1.0),
+            transform["crop_pct"],
             transform["interpolation"],
             width=transform["input_size"][2],
             fitting=_CROP_MODES.get(transform["crop_mode"]),

@@ -116,6 +116,11 @@ class SweepFolder:
                 file.unlink(missing_ok=True)
         return is_unused
 
+    @property
+    def run_note(self) -> Path:
+        """Names its run in MLflow, for the jobs that are about to look for it."""
+        return self.path / ".jobs" / "mlflow.json"
+
     def launch_folder(self, launch: str) -> Path:
         """Where the jobs of one launch leave notes, each in its own file: they may run on other hosts."""
         return self.path / ".jobs" / launch

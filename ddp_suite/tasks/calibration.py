@@ -7,6 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ddp_suite.data.randomness import Indices
+
 _MOST_VALUES = 2**21  # Plenty for one number, and it is fitted in every epoch.
 _FEWEST_IMAGES = 2000
 _VALUES_AT_ONCE = 2**18
@@ -19,6 +21,12 @@ def _logits(probabilities: Tensor) -> NDArray[np.float64]:
     return np.asarray(logits - logits.max(axis=1, keepdims=True))
 
 
+def calibration_samples(images: int, classes: int) -> Indices:
+    """Those that the temperature is fitted to."""
+    count = min(images, max(_FEWEST_IMAGES, _MOST_VALUES // classes))
+    return np.linspace(0, images - 1, count).round().astype(np.int64)
+
+
 def fit_temperature(probabilities: Tensor, targets: Tensor) -> float:
     """For the least cross-entropy. As Platt did, it counts one more hit and one more miss.
 
@@ -27,8 +35,8 @@ def fit_temperature(probabilities: Tensor, targets: Tensor) -> float:
     from scipy.optimize import minimize_scalar
 
     images, classes = probabilities.shape
-    count = min(images, max(_FEWEST_IMAGES, _MOST_VALUES // classes))
-    samples = torch.from_numpy(np.linspace(0, images - 1, count).round().astype(np.int64))
+    samples = torch.from_numpy(calibration_samples(images, classes))
+    count = len(samples)
     parts = samples.split(max(1, _VALUES_AT_ONCE // classes))
     of_labels = of_runners_up = 0.0
     for part in parts:

@@ -8,7 +8,7 @@ from ddp_suite.tasks import metrics
 from ddp_suite.tasks.calibration import fit_temperature, tempered_confidence
 from ddp_suite.tasks.task import Task
 
-_MOST_PROBABILITIES = 2**27  # Half a GiB, which rank 0 would have to gather in every epoch.
+_MOST_PROBABILITIES = 2**27  # Half a GiB, which rank 0 has to gather.
 
 
 class Classification(Task):
@@ -57,7 +57,7 @@ class Classification(Task):
             scores["top5_accuracy"] = int(predictions["in_top5"].sum()) / len(true)
         scores["macro_f1"] = metrics.macro_f1(labels, true)
         scores["balanced_accuracy"] = metrics.balanced_accuracy(labels, true)
-        if self._has_auc:
+        if self._has_auc and "probabilities" in predictions:
             scores["auc"] = metrics.auc(predictions["probabilities"].numpy(), true)
         return scores
 

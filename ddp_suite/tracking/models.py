@@ -1,6 +1,7 @@
 """A run's classifier as one of MLflow's logged models, and as a version in its registry."""
 
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from mlflow import MlflowClient, MlflowException, set_tracking_uri
@@ -42,8 +43,18 @@ def register(client: MlflowClient, name: str, run_id: str, model_id: str) -> Non
     except MlflowException as error:
         if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
             raise
-    source = f"models:/{model_id}"
-    if not any(
-        (v.name, v.source) == (name, source) for v in client.search_model_versions(f"run_id = '{run_id}'")
-    ):
-        client.create_model_version(name, source, run_id, model_id=model_id)
+    # Databricks stores the path of the model's files as the source.
+    if not any(model_id in source for source in _sources(client, name)):
+        client.create_model_version(name, f"models:/{model_id}", run_id, model_id=model_id)
+
+
+def _sources(client: MlflowClient, name: str) -> Iterator[str]:
+    """Unity Catalog searches versions by name alone. A query cannot escape a quote."""
+    quote = next((mark for mark in "'\"" if mark not in name), None)
+    query = f"name = {quote}{name}{quote}" if quote else None
+    token = None
+    while True:
+        page = client.search_model_versions(query, page_token=token)
+        yield from (version.source or "" for version in page if version.name == name)
+        if not (token := page.token):
+            return

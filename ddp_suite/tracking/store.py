@@ -14,8 +14,9 @@ import sqlalchemy
 from mlflow import MlflowClient, MlflowException, set_tracking_uri
 from mlflow.entities import Experiment, Run, RunTag
 
-from ddp_suite.errors import UserError
+from ddp_suite.errors import JobError, UserError
 from ddp_suite.runs.credentials import hide_credentials
+from ddp_suite.runs.files import read_json, write_json
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.locks import holding
 from ddp_suite.runs.sweep import SweepFolder
@@ -94,15 +95,20 @@ class Store:
         started: float | None,
         is_own: Callable[[Run], bool] = lambda _: True,
         parent: Run | None = None,
+        note: Path | None = None,
     ) -> Run:
         """`is_own` tells the runs of a folder's copies apart, which all have its `identity`.
 
         The first folder to come takes the run that `mlflow.run_id` names, and later ones are its children.
+        A new run's id is left in `note`, for other processes, in case the store's search lags behind.
         """
         if not re.fullmatch(r"[0-9a-f]{32}", identity):  # It goes into a query.
             raise UserError(f"the id recorded in {folder} is damaged")
         with _locked(folder / ".mlflow.lock"):
-            found = self.client.search_runs([self._experiment_id], f"tags.`{_ID_TAG}` = '{identity}'")
+            found: list[Run] = self.client.search_runs(
+                [self._experiment_id], f"tags.`{_ID_TAG}` = '{identity}'"
+            )
+            found = found or self._noted_runs(note, identity)
             if own := sorted(
                 filter(is_own, found), key=lambda run: run.data.tags.get("folder") != str(folder)
             ):
@@ -116,7 +122,23 @@ class Store:
             tags |= {"mlflow.user": _user(), "mlflow.source.name": "ddp-suite"}
             tags |= {"mlflow.parentRunId": parent.info.run_id} if parent else {}
             start_time = int(started * 1000) if started else None
-            return self.client.create_run(self._experiment_id, start_time, as_entries(tags), name[:250])
+            run = self.client.create_run(self._experiment_id, start_time, as_entries(tags), name[:250])
+            with suppress(JobError):  # The folder may be a read-only copy.
+                if note:
+                    write_json(note, {"run_id": run.info.run_id})
+            return run
+
+    def _noted_runs(self, note: Path | None, identity: str) -> list[Run]:
+        """None if the note is of another store or experiment, or its run was deleted."""
+        with suppress(JobError, MlflowException):
+            if note and re.fullmatch(r"[0-9a-f]{32}", run_id := str(read_json(note).get("run_id"))):
+                run = self.client.get_run(run_id)
+                is_here = (run.info.experiment_id, run.info.lifecycle_stage) == (
+                    self._experiment_id,
+                    "active",
+                )
+                return [run] if is_here and run.data.tags.get(_ID_TAG) == identity else []
+        return []
 
     def _claims(self, run: Run, identity: str) -> bool:
         """By a param, which only one of several jobs can set. A tag would be overwritten."""
@@ -131,7 +153,9 @@ class Store:
 
     def sweep_run(self, sweep: SweepFolder) -> Run:
         record = sweep.read()
-        return self.find_or_create_run(sweep.path, record["id"], record["name"], record.get("started"))
+        return self.find_or_create_run(
+            sweep.path, record["id"], record["name"], record.get("started"), note=sweep.run_note
+        )
 
     def set_tags(self, run_id: str, tags: Mapping[str, Any]) -> None:
         known = {key: value for key, value in tags.items() if value is not None}

@@ -39,6 +39,7 @@ class TrainingState(TypedDict, total=False):
 
     optimizer: dict[int, dict[str, Any]]
     group_steps: dict[int, Any]
+    undecayed: list[str]
     added_groups: list[AddedGroup]
     schedule: dict[str, Any]
     loss_scale: dict[str, Any]

@@ -95,6 +95,11 @@ class Components:
         in_training = {f"train_{name}": scored.get(name, False) for name in self.task.training_metrics}
         return {f"val_{name}": higher for name, higher in scored.items()} | in_training
 
+    @property
+    def monitors_auc(self) -> bool:
+        callbacks = [each.monitor for each in self.callbacks.values() if isinstance(each, Monitoring)]
+        return "val_auc" in (*callbacks, self.schedule.monitor)
+
     @cached_property
     def metric_names(self) -> set[str]:
         """Those under which a run's own figures may stand in MLflow."""

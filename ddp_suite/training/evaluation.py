@@ -20,14 +20,17 @@ from ddp_suite.backends.transfers import are_finite
 from ddp_suite.data.loader import Batch, Loader
 from ddp_suite.data.order import MicroBatch, evaluation_batches
 from ddp_suite.data.randomness import Indices
+from ddp_suite.data.to_device import to_device
 from ddp_suite.launch.world import World
 from ddp_suite.runs.records import Metrics
-from ddp_suite.tasks import Task
+from ddp_suite.tasks import Classification, Task
+from ddp_suite.tasks.calibration import calibration_samples
 from ddp_suite.training.checkpoint import Weights
 from ddp_suite.training.components import Components
 
 _Arrays = dict[str | None, NDArray[Any]]
 """The task's predictions by name, and the targets under None."""
+_MOST_PROBABILITIES_EACH_EPOCH = 2**23  # ImageNet's 50 million keep all ranks waiting for over a second.
 
 
 @dataclass(frozen=True)
@@ -76,11 +79,20 @@ def forward_passes(
 
 
 def score(
-    model: nn.Module, task: Task, passes: EvalLoader, runtime: Runtime, calibrates: bool = False
+    model: nn.Module,
+    task: Task,
+    passes: EvalLoader,
+    runtime: Runtime,
+    calibrates: bool = False,
+    is_brief: bool = False,
 ) -> Score:
-    """`model` is the same on every rank."""
+    """`model` is the same on every rank. A brief score of a large split has no AUC."""
+    images = len(passes.loader)
+    is_plain = type(task) is Classification and not task.metrics and "auc" in task.higher_is_better()
+    is_large = images * len(task.classes) > _MOST_PROBABILITIES_EACH_EPOCH
+    thinned = _Thinned(task, images, passes.micro_batches) if is_brief and is_plain and is_large else None
     outputs = forward_passes(model, task, passes, runtime)
-    return score_logits(task, passes.micro_batches, outputs, runtime, calibrates)
+    return score_logits(task, passes.micro_batches, outputs, runtime, calibrates, thinned)
 
 
 @torch.no_grad()
@@ -90,12 +102,18 @@ def score_logits(
     outputs: Iterator[tuple[Indices, Tensor, Tensor]],
     runtime: Runtime,
     calibrates: bool,
+    thinned: "_Thinned | None" = None,
 ) -> Score:
     """From this rank's part of a split. Every rank gets the metrics, and what the task has calibrated."""
     world = runtime.world
     own = _Predictions(batches)
-    for _, logits, targets in outputs:
-        own.add(targets, *task.evaluation_step(logits, targets))
+    for samples, logits, targets in outputs:
+        loss, predictions = task.evaluation_step(logits, targets)
+        if thinned:
+            thinned.take(samples, targets, loss, predictions)
+        own.add(targets, loss, predictions)
+    if thinned and calibrates:
+        thinned.calibrate(world)
     found = Score({})
     if ranks := world.gather(own.on_host()):
         with runtime.watchdog.during("computing the metrics"):
@@ -107,6 +125,31 @@ def score_logits(
         runtime.broadcast(task.buffers())
     metrics, task.confidence_temperature = world.broadcast((found.metrics, task.confidence_temperature))
     return replace(found, metrics=metrics)
+
+
+class _Thinned:
+    """Takes the probabilities out of a rank's predictions, and keeps those that calibration needs."""
+
+    def __init__(self, task: Task, images: int, batches: list[MicroBatch]) -> None:
+        self._task = task
+        self._wanted = calibration_samples(images, len(task.classes))
+        places = np.full(images, -1)
+        places[self._wanted] = np.arange(len(self._wanted))
+        self._places = places
+        own = [places[batch.samples] for batch in batches]
+        self._kept = _Predictions([MicroBatch(each[each >= 0]) for each in own])
+
+    def take(self, samples: Indices, targets: Tensor, loss: Tensor, predictions: dict[str, Tensor]) -> None:
+        rows = to_device(np.flatnonzero(self._places[samples] >= 0), targets.device)
+        kept = {"probabilities": predictions.pop("probabilities"), "confidence": predictions["confidence"]}
+        self._kept.add(targets[rows], loss, {name: values[rows] for name, values in kept.items()})
+
+    def calibrate(self, world: World) -> None:
+        """On rank 0, to the temperature that all of them would give."""
+        if ranks := world.gather(self._kept.on_host()):
+            targets, predictions = _as_tensors(_in_order([(samples, values) for samples, _, values in ranks]))
+            if predictions["probabilities"].isfinite().all():
+                self._task.calibrate(predictions, targets)
 
 
 class _Predictions:
@@ -159,9 +202,13 @@ def _in_order(ranks: list[tuple[Indices, _Arrays]]) -> _Arrays:
     return whole
 
 
-def _score_split(task: Task, losses: list[float], arrays: _Arrays, calibrates: bool) -> Score:
-    targets = torch.from_numpy(arrays[None])
+def _as_tensors(arrays: _Arrays) -> tuple[Tensor, dict[str, Tensor]]:
     predictions = {key: torch.from_numpy(values) for key, values in arrays.items() if key is not None}
+    return torch.from_numpy(arrays[None]), predictions
+
+
+def _score_split(task: Task, losses: list[float], arrays: _Arrays, calibrates: bool) -> Score:
+    targets, predictions = _as_tensors(arrays)
     metrics = {"loss": math.fsum(losses) / len(targets)}
     if math.isfinite(metrics["loss"]):  # A user's metric need not cope with a model that has diverged.
         if calibrates:
@@ -230,11 +277,11 @@ class Evaluator:
             raise Diverged("The weights are no longer finite")
         self.step = step
 
-    def score(self, *splits: str) -> dict[str, Score]:
+    def score(self, *splits: str, is_brief: bool = False) -> dict[str, Score]:
         """Of those splits that the data has."""
         scores = {
             split: score(
-                self._model, self._task, self._passes[split], self._runtime, calibrates=split == "val"
+                self._model, self._task, self._passes[split], self._runtime, split == "val", is_brief
             )
             for split in splits
             if split in self._passes

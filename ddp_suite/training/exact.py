@@ -64,7 +64,7 @@ class ExactSync(GradientSync):
         self._before = FlatBuffer(self._buffers(), runtime.device)
         start = sum(parameter.numel() for parameter in self._parameters)
         self._buffer_changes = self._flat.whole[start : start + len(self._before.whole)]
-        self._received = torch.empty_like(self._flat.whole) if ranks > 1 else self._flat.whole
+        self._received = self._flat.whole if runtime.world.is_serial else torch.empty_like(self._flat.whole)
         self._own_total = torch.zeros_like(self._flat.whole.view(ranks, -1)[0])
         return model
 
@@ -87,14 +87,14 @@ class ExactSync(GradientSync):
         for parameter in self._parameters:
             parameter.grad = None
         self._stopwatch.lap("sync_issue")
-        if self._runtime.world.size > 1:
+        if not self._runtime.world.is_serial:
             self._runtime.collectives.all_to_all(self._received, self._flat.whole)
         for part in self._received.view(self._runtime.world.size, -1):
             self._own_total += part
         self._stopwatch.lap("sync_wait")
 
     def finish(self) -> None:
-        if self._runtime.world.size > 1:
+        if not self._runtime.world.is_serial:
             self._runtime.collectives.all_gather(self._flat.whole, self._own_total)
         else:
             self._flat.whole.copy_(self._own_total)

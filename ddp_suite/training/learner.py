@@ -2,6 +2,7 @@
 
 import gc
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
@@ -20,7 +21,12 @@ from ddp_suite.tasks import Task
 from ddp_suite.training.added_groups import AddedGroups
 from ddp_suite.training.checkpoint import TrainingState
 from ddp_suite.training.components import Components
-from ddp_suite.training.optimizers import group_steps, load_optimizer_state, start_momentum_at_zero
+from ddp_suite.training.optimizers import (
+    group_steps,
+    load_optimizer_state,
+    start_momentum_at_zero,
+    undecayed_names,
+)
 from ddp_suite.training.progress import Meter
 from ddp_suite.training.stopwatch import Stopwatch
 from ddp_suite.training.sync import DdpSync
@@ -53,7 +59,10 @@ class Learner:
         self._scaler = runtime.loss_scaler()
         # Only a fused optimizer can skip a step without the host's asking the device whether to.
         fused = runtime.can_fuse and not (self._scaler.is_enabled() and factory.dampens)
-        optimizer = factory.build(model, self.task, components.order(ranks).batch_size, fused)
+        # They decide the optimizer's groups, so a run keeps those that it began with.
+        self._undecayed = state.get("undecayed", []) if state else undecayed_names(model)
+        batch_size = components.order(ranks).batch_size
+        optimizer = factory.build(model, self.task, batch_size, fused, self._undecayed)
         if state:
             load_optimizer_state(optimizer, state["optimizer"], state["group_steps"])
         self.model, self.optimizer = runtime.optimize(model, optimizer)
@@ -66,6 +75,9 @@ class Learner:
         self.stopwatch = Stopwatch(runtime)
         self._objective = _Objective(runtime.compiled(self.model), self.task)
         self._unread: list[tuple[MicroBatch, dict[str, Tensor]]] = []
+        self._passes_by_size = Counter[int]()
+        self.is_warming_up = False
+        """Whether a pass since `read_meter` was among the first of its size."""
         self.gradient_norm = torch.tensor(math.nan)
         self._count_groups()
         self._attach_sync()
@@ -82,6 +94,7 @@ class Learner:
 
     def step(self, step: int, batches: Iterator[tuple[MicroBatch, Batch]], measure_norm: bool) -> None:
         """Nothing here makes the host wait for the device."""
+        self.stopwatch.begin_step()
         self.sum_gradients(step, batches)
         self.update(measure_norm)
 
@@ -118,6 +131,7 @@ class Learner:
         """This rank's sums since the last reading, and the first step at which one was not finite."""
         unread = self._unread
         self._unread = []
+        self.is_warming_up = False
         scalars = [value for _, sums in unread for value in sums.values()]
         on_host = iter(torch.stack(scalars).tolist() if scalars else ())
         total = Meter()
@@ -132,6 +146,7 @@ class Learner:
         return {
             "optimizer": self.optimizer.state_dict()["state"],
             "group_steps": group_steps(self.optimizer),
+            "undecayed": self._undecayed,
             "added_groups": self._added_groups.update(),
             "schedule": self.schedule.state_dict(),
             "loss_scale": self._scaler.state_dict(),
@@ -140,6 +155,8 @@ class Learner:
     def _accumulate(self, micro_batch: MicroBatch, batch: Batch) -> None:
         runtime = self._runtime
         count = len(micro_batch.samples)
+        self._passes_by_size[count] += 1
+        self.is_warming_up |= self._passes_by_size[count] <= runtime.warm_up_passes
         runtime.seed(
             generator_seed(self._components.seed, Purpose.DROPOUT, micro_batch.step, micro_batch.index)
         )
@@ -181,11 +198,11 @@ class Learner:
 
     def _attach_sync(self) -> None:
         self._synced = self._trainable()
-        if isinstance(self._sync, DdpSync) and self._runtime.world.size > 1:
+        if isinstance(self._sync, DdpSync) and not self._runtime.world.is_serial:
             self._sync.expects_unused = self._leaves_some_unused()
         self._forward = self._sync.attach(self._objective, self._runtime, self.stopwatch)
         # DDP rearranges its buckets, and so its sums, after one pass. A resumed run must not differ.
-        if self._runtime.world.size > 1:
+        if not self._runtime.world.is_serial:
             self._contribute_zero(MicroBatch(np.arange(0)))
             self._sync.finish()
             self._objective.zero_grad()

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
@@ -47,13 +47,20 @@ class OptimizerFactory:
         given = self.make.keywords if isinstance(self.make, partial) else {}
         return any(settings.get("dampening") for settings in (given, *self.groups))
 
-    def build(self, model: nn.Module, task: nn.Module, batch_size: int, fused: bool) -> Optimizer:
+    def build(
+        self,
+        model: nn.Module,
+        task: nn.Module,
+        batch_size: int,
+        fused: bool,
+        undecayed: Collection[str] | None = None,
+    ) -> Optimizer:
+        undecayed = undecayed_names(model) if undecayed is None else undecayed
         own = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         others = task_parameters(model, task)
         rules = self._rules(own | others)
-        groups = (
-            self._by_layer(self._groups(own, rules), model) if self.layer_decay else self._groups(own, rules)
-        )
+        groups = self._groups(own, rules, undecayed)
+        groups = self._by_layer(groups, model) if self.layer_decay else groups
         is_plain = self.decay_norms_and_biases and not (self.groups or self.layer_decay)
         optimizer = self._make(list(own.values()) if is_plain else groups, fused)
         held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
@@ -106,17 +113,20 @@ class OptimizerFactory:
             chosen = dict.fromkeys(matched, number) | chosen
         return chosen
 
-    def _groups(self, named: Named, rules: dict[str, int]) -> list[Group]:
+    def _groups(self, named: Named, rules: dict[str, int], undecayed: Collection[str] = ()) -> list[Group]:
         """First the parameters that no rule matches, whose rate is the one logged as `lr`."""
         groups: list[Group] = []
+        decayed = {
+            parameter for name, parameter in named.items() if parameter.dim() > 1 and name not in undecayed
+        }
         for number, settings in [(None, {"name": ""}), *enumerate(self._settings())]:
             parameters = [parameter for name, parameter in named.items() if rules.get(name) == number]
             if self.decay_norms_and_biases:
                 groups.append(settings | {"params": parameters})
             else:
-                groups.append(settings | {"params": [p for p in parameters if p.dim() > 1]})
+                groups.append(settings | {"params": [p for p in parameters if p in decayed]})
                 groups.append(
-                    settings | {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0}
+                    settings | {"params": [p for p in parameters if p not in decayed], "weight_decay": 0.0}
                 )
         return [group for group in groups if group["params"] or not self.groups]
 
@@ -143,6 +153,12 @@ class OptimizerFactory:
             own = {key: value for key, value in rule.items() if key not in _RULE_KEYS}
             found[name] = own | {"name": name, "_lr_scale": rule.get("lr_scale", 1)}
         return list(found.values())
+
+
+def undecayed_names(model: nn.Module) -> list[str]:
+    """What a model of timm's treats like its norms and biases, such as position embeddings."""
+    listed = getattr(model, "no_weight_decay", None)
+    return sorted(listed()) if callable(listed) else []
 
 
 def task_parameters(model: nn.Module, task: nn.Module, frozen_too: bool = False) -> Named:

@@ -51,7 +51,7 @@ class Progress:
     elapsed: float = 0.0
 
     def add(self, meter: Meter, seconds: Mapping[str, float], ranks: int) -> None:
-        """One rank's sums and times."""
+        """The sums and times of that many ranks together."""
         self.epoch_meter += meter
         self.log_meter += meter
         for phase, spent in seconds.items():

@@ -8,7 +8,9 @@ from typing import Any
 from ddp_suite.backends import Backend
 from ddp_suite.backends.runtime import Runtime
 from ddp_suite.checking import settings
+from ddp_suite.data.loader import choose_workers
 from ddp_suite.errors import UserError
+from ddp_suite.launch.placement import OWN
 from ddp_suite.runs.config import Config, differences, model_name
 from ddp_suite.runs.environment import describe_environment
 from ddp_suite.runs.files import read_json, write_json
@@ -106,6 +108,16 @@ def begin_record(
             "trainer.batch_size is the global batch, so each GPU gets only %d images a step and will mostly "
             "wait. Raise it, or set trainer.batch_size_per_rank.",
             per_rank,
+        )
+    is_bound = runtime.cores == 1 and runtime.world.placement.launcher != OWN
+    if (
+        runtime.is_accelerator
+        and is_bound
+        and choose_workers(components.data.splits["train"], components.augment, runtime.device, 1)
+    ):
+        log.warning(
+            "Each rank has one core, which it shares with its loader's worker, so the GPU will mostly wait. "
+            "Give it more, as with `mpiexec --bind-to none` or `srun --cpus-per-task=8`."
         )
     log.info("Folder: %s", shlex.quote(str(folder.path)))
     if job.has_checkpoint:

@@ -74,7 +74,7 @@ class DdpSync(GradientSync):
         super().attach(model, runtime, stopwatch)
         self._wrapper: DistributedDataParallel | None = None
         self._sums: list[tuple[Wait, Tensor, Tensor]] = []
-        if runtime.world.size == 1:
+        if runtime.world.is_serial:
             return model
         self._wrapper = DistributedDataParallel(
             model,
@@ -128,7 +128,7 @@ class AllReduceSync(GradientSync):
 
     def attach(self, model: nn.Module, runtime: Runtime, stopwatch: Stopwatch) -> nn.Module:
         super().attach(model, runtime, stopwatch)
-        self._flat = FlatBuffer(self._parameters, runtime.device) if runtime.world.size > 1 else None
+        self._flat = None if runtime.world.is_serial else FlatBuffer(self._parameters, runtime.device)
         return model
 
     def finish(self) -> None:

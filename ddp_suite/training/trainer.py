@@ -34,7 +34,7 @@ from ddp_suite.training.checkpoint import Checkpoint, TrainingState, Weights, lo
 from ddp_suite.training.checkpointer import Checkpointer
 from ddp_suite.training.components import Components
 from ddp_suite.training.evaluation import Diverged, Evaluator, Score, as_metrics
-from ddp_suite.training.heartbeat import Heartbeat, RankStatus, Throughput
+from ddp_suite.training.heartbeat import Heartbeat, Status, Throughput
 from ddp_suite.training.learner import Learner
 from ddp_suite.training.optimizers import learning_rates
 from ddp_suite.training.pausing import Pause, Paused
@@ -77,7 +77,7 @@ class Trainer:
         self._progress.elapsed += run.probe.seconds if run.probe else 0
         self._evaluator = Evaluator(components, runtime)
         self._learner = Learner(components, runtime, state)
-        self._heartbeat = Heartbeat(self._world, self.step)
+        self._heartbeat = Heartbeat(self._world, self.step, runtime.hardware.autotunes)
         self._recorder = Recorder(run.folder, run.result, self._progress, self._world)
         self._checkpointer = Checkpointer(run.folder, self._settings, runtime, self.step if state else None)
         self._callbacks = self._own_callbacks(state["callbacks"] if state else {})
@@ -160,7 +160,7 @@ class Trainer:
     def running(self) -> Metrics:
         """This epoch's means so far, the speed and the memory. They are renewed about once a second."""
         return self._progress.epoch_meter.means() | {
-            "images_per_second": self._heartbeat.steady.images_per_second,
+            "images_per_second": self._heartbeat.images_per_second,
             "peak_memory_mib": self._heartbeat.peak_memory_mib,
         }
 
@@ -278,16 +278,15 @@ class Trainer:
                 self._agree_on_stopping()
             self._learner.stopwatch.lap("other")
             if self._status_is_due(self.step) or self._progress.stopped_early:
-                statuses = self._exchange_status()
+                status = self._exchange_status()
                 self._log_if_due(rates)
-                self._save_if_due(statuses)
-                self._stop_if_signalled(statuses)
+                self._save_if_due(status)
+                self._stop_if_signalled(status)
         self._close_epoch(epoch, is_whole=self.step == last_step)
 
     def _optimize(self, batches: _Batches) -> Metrics:
         """One optimizer step. Returns its learning rates, if they will be recorded."""
         step = self.step + 1
-        self._learner.stopwatch.begin_step(step, will_be_read=self._status_is_due(step))
         self._learner.step(self.step, batches, measure_norm=self._timetable.logs(step))
         self._progress.step = step
         if self._pause and self._world.is_leader:
@@ -304,23 +303,25 @@ class Trainer:
             return True
         return self._timetable.logs(step) or self._checkpointer.is_due(step) or self._heartbeat.is_due(step)
 
-    def _exchange_status(self) -> list[RankStatus]:
+    def _exchange_status(self) -> Status:
         self._checkpointer.check()
         seconds = self._learner.stopwatch.read()
-        own = RankStatus(
+        is_warming_up = self._learner.is_warming_up
+        own = Status(
             *self._learner.read_meter(),
             seconds=seconds,
+            longest_seconds=sum(seconds.values()),
             peak_memory_mib=self._runtime.peak_memory_mib(),
+            is_warming_up=is_warming_up,
             signal=self._run.stop_signal(),
             wants_checkpoint=self._checkpointer.is_overdue(),
         )
-        statuses = self._heartbeat.beat(self.step, own)
+        status = self._heartbeat.beat(self.step, own)
         self._recorder.flush()
-        if steps := [status.diverged_at for status in statuses if status.diverged_at]:
-            raise Diverged(f"The loss was not finite at step {min(steps)}")
-        for status in statuses:
-            self._progress.add(status.meter, status.seconds, len(statuses))
-        return statuses
+        if status.diverged_at:
+            raise Diverged(f"The loss was not finite at step {status.diverged_at}")
+        self._progress.add(status.meter, status.seconds, self.world_size)
+        return status
 
     def _log_if_due(self, rates: Metrics) -> None:
         if self._timetable.logs_only_as_the_last(self.step):
@@ -335,26 +336,25 @@ class Trainer:
             self._agree_on_stopping()
         self._learner.stopwatch.lap("other")
 
-    def _save_if_due(self, statuses: list[RankStatus]) -> None:
+    def _save_if_due(self, status: Status) -> None:
         """An epoch's end has a save of its own."""
-        is_due = self._checkpointer.is_due(self.step) or statuses[0].wants_checkpoint
+        is_due = self._checkpointer.is_due(self.step) or status.wants_checkpoint
         if is_due and not self._timetable.closes_epoch(self.step):
             self._save_last_if_behind()
             self._learner.stopwatch.restart()
 
-    def _stop_if_signalled(self, statuses: list[RankStatus]) -> None:
+    def _stop_if_signalled(self, status: Status) -> None:
         """After the very last step there is nothing left to interrupt."""
-        number = max(status.signal for status in statuses)
-        if number and self.step < self.total_steps:
+        if status.signal and self.step < self.total_steps:
             self._save_last_if_behind()
-            raise Interrupted(number)
+            raise Interrupted(status.signal)
 
     def _pause_if_due(self) -> None:
         """Its scores go into no record, so that no callback or schedule acts on them."""
         if not self._pause or self.step < self._pause.step:
             return
         self._save_last_if_behind()
-        latest = self._validate()["val"].metrics
+        latest = self._validate(is_brief=False)["val"].metrics
         self._evaluator.adopt(self._as_scored(self.model.state_dict() | self._pause.mean), self.step)
         scores = PauseScores(latest=latest, averaged=self._score("val")["val"].metrics)
         self.result["pauses"] = self.result.get("pauses", {}) | {pause_key(self._pause.share): scores}
@@ -389,16 +389,16 @@ class Trainer:
     def _adopt_latest(self) -> None:
         self._evaluator.adopt(self._scored_weights(), self.step)
 
-    def _validate(self) -> dict[str, Score]:
+    def _validate(self, is_brief: bool = True) -> dict[str, Score]:
         self._adopt_latest()
         splits = ("val", "test") if self._settings.eval_split == "test" else ("val",)
-        return self._score(*splits)
+        return self._score(*splits, is_brief=is_brief and not self._components.monitors_auc)
 
-    def _score(self, *splits: str) -> dict[str, Score]:
+    def _score(self, *splits: str, is_brief: bool = False) -> dict[str, Score]:
         """Until the first step, a probe's scores hold."""
         if self._run.probe and not self.step:
             return {split: found for split, found in self._run.probe.scores.items() if split in splits}
-        return self._evaluator.score(*splits)
+        return self._evaluator.score(*splits, is_brief=is_brief)
 
     def _test(self) -> None:
         self._checkpointer.wait()
@@ -426,7 +426,7 @@ class Trainer:
 
     def _latest_figures(self) -> Result:
         figures = Result(checkpoint_step=self._checkpointer.written_step)
-        if speed := self._heartbeat.steady.images_per_second:
+        if speed := self._heartbeat.images_per_second:
             figures |= {"images_per_second": speed, "peak_memory_mib": self._heartbeat.peak_memory_mib}
         elif self._run.probe and not self.total_steps:
             speed_of_features = self._run.probe.images_per_second

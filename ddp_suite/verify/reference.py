@@ -18,7 +18,7 @@ from ddp_suite.models.freezing import held_in_evaluation, start_training
 from ddp_suite.training.components import Components
 from ddp_suite.verify.dropout import NoDropout, turn_off_dropout_layers
 from ddp_suite.verify.stages import Stages, gradient_errors, norm, relative_error, shown
-from ddp_suite.verify.tracing import Named, Trace, watch_outputs
+from ddp_suite.verify.tracing import Call, Named, Trace, watch_norm_gradients, watch_outputs
 
 _GREY_LEVELS = 2.5  # A GPU rounds otherwise in each of a resize's two passes.
 _SMALLEST_UPDATE = 1e-3  # Beside the weights. Their last bits decide a smaller one.
@@ -55,6 +55,7 @@ class Reference:
             layer.__class__ = type(type(layer).__name__, bases, {})
         turn_off_dropout_layers(self._whole)
         watch_outputs(self._whole, self._check_output)
+        self._norm_calls = watch_norm_gradients(self._whole, self._check_norm_gradient)
         self._parameters = {name: p for name, p in self._whole.named_parameters() if p.requires_grad}
         batch_size = components.order(ranks).batch_size
         self._optimizer = components.optimizer.build(self._model, self._task, batch_size, fused=False)
@@ -80,7 +81,8 @@ class Reference:
         self._stages.batches.add(float(not are_equal), f"the labels ({trace.place})")
 
     def check_pass(self, trace: Trace) -> None:
-        self._place = trace.place
+        self._trace = trace
+        self._norm_calls.clear()
         self._outputs = defaultdict[str, deque[Tensor]](deque)
         for name, output in trace.outputs:
             self._outputs[name].append(output)
@@ -101,12 +103,21 @@ class Reference:
         jobs = self._outputs[name].popleft() if self._outputs[name] else None
         if jobs is None or jobs.shape != output.shape:  # Such as a layer that IPEX has merged into another.
             return output
-        # fp16 has fewer digits below its smallest normal number.
-        smallest = torch.finfo(jobs.dtype).smallest_normal * math.sqrt(jobs.numel())
-        error = relative_error(jobs.float(), output.detach(), smallest)
-        self._stages.outputs.add(error, f"{shown(name)} ({self._place})")
+        error = relative_error(jobs.float(), output.detach(), _least_scale(jobs))
+        self._stages.outputs.add(error, f"{shown(name)} ({self._trace.place})")
         substitute: Tensor = _Substitute.apply(output, jobs)
         return substitute
+
+    def _check_norm_gradient(self, call: Call, gradient: Tensor | None) -> Tensor | None:
+        """It sums to 0, so the layer before adds up terms that cancel. Their roundings would not."""
+        jobs = self._trace.norm_gradients.get(call)
+        if jobs is None or gradient is None or jobs.shape != gradient.shape:
+            return None
+        scale = self._trace.loss_scale
+        unscaled = jobs.float() / scale
+        error = relative_error(unscaled, gradient, _least_scale(jobs) / scale)
+        self._stages.backward.add(error, f"the input of {shown(call[0])} ({self._trace.place})")
+        return unscaled
 
     def check_update(self, step: int, schedule_step: int, summed: Named, state: Named) -> None:
         for layer, error in gradient_errors(summed, self._total):
@@ -122,3 +133,8 @@ class Reference:
             updates = state[name] - old, self._parameters[name].detach() - old
             error = relative_error(*updates, _SMALLEST_UPDATE * norm(old))
             self._stages.weights.add(error, f"{shown(name)} (step {step + 1})")
+
+
+def _least_scale(values: Tensor) -> float:
+    """fp16 has fewer digits below its smallest normal number."""
+    return torch.finfo(values.dtype).smallest_normal * math.sqrt(values.numel())

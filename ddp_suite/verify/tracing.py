@@ -1,5 +1,6 @@
 """Writing down what a rank computes for each of its micro-batches."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,6 +14,9 @@ from ddp_suite.data.loader import Batch
 from ddp_suite.data.order import MicroBatch
 
 Named = dict[str, Tensor]
+Call = tuple[str, int]
+"""A layer's name, and how often it had run in that pass."""
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm, nn.GroupNorm, nn.InstanceNorm2d)
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,9 @@ class Trace:
     outputs: list[tuple[str, Tensor]]
     gradients: Named
     """This pass's own part of the step's, in the order of the backward pass."""
+    norm_gradients: dict[Call, Tensor]
+    """Of each normalisation layer's input, still times the loss scale."""
+    loss_scale: float
 
     @classmethod
     def of_all(cls, traces: Sequence["Trace"]) -> "Trace":
@@ -45,6 +52,11 @@ class Trace:
                 name: torch.stack([trace.gradients[name] for trace in traces]).sum(0)
                 for name in first.gradients
             },
+            {
+                call: torch.cat([trace.norm_gradients[call] for trace in traces])
+                for call in first.norm_gradients
+            },
+            first.loss_scale,
         )
 
 
@@ -61,6 +73,22 @@ def watch_outputs(whole: nn.Module, see: Callable[[str, Tensor], Tensor]) -> Non
             layer.register_forward_hook(partial(hook, name))
 
 
+def watch_norm_gradients(whole: nn.Module, see: Callable[[Call, Tensor], Tensor | None]) -> Counter[str]:
+    """`see` gets the gradient of each normalisation layer's input. Clear the answer before each pass."""
+    calls = Counter[str]()
+
+    def hook(name: str, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        # A compiled graph takes no such hook, and needs none: its kernels round only their result.
+        if not torch.compiler.is_compiling() and inputs and inputs[0].requires_grad:
+            inputs[0].register_hook(partial(see, (name, calls[name])))
+            calls[name] += 1
+
+    for name, layer in whole.named_modules():
+        if isinstance(layer, _NORMS):
+            layer.register_forward_pre_hook(partial(hook, name))
+    return calls
+
+
 def named_on_host(tensors: Named) -> Named:
     return dict(zip(tensors, on_host(list(tensors.values())), strict=True))
 
@@ -70,9 +98,11 @@ class Tracer:
         self._rank = rank
         self._outputs: list[tuple[str, Tensor]] = []
         self._gradients: Named = {}
+        self._norm_gradients: dict[Call, Tensor] = {}
         self._begun: tuple[MicroBatch, Batch, float] | None = None
         self._traces: list[Trace] = []
         watch_outputs(whole, self._note_output)
+        self._norm_calls = watch_norm_gradients(whole, self._note_norm_gradient)
         for name, parameter in whole.named_parameters():
             if parameter.requires_grad:
                 parameter.register_hook(partial(self._note_gradient, name))
@@ -82,6 +112,10 @@ class Tracer:
         place = output.device if torch.compiler.is_compiling() else "cpu"
         self._outputs.append((name, output.detach().to(place, copy=True)))
         return output
+
+    def _note_norm_gradient(self, call: Call, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self._norm_gradients[call] = gradient.to("cpu", copy=True)
 
     def _note_gradient(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:
@@ -109,7 +143,10 @@ class Tracer:
             outputs = [(name, output.cpu()) for name, output in self._outputs]
             gradients = {name: value.cpu().float() / loss_scale for name, value in self._gradients.items()}
             place = f"step {micro_batch.step + 1}, rank {self._rank}"
-            self._traces.append(Trace(place, micro_batch, batch, outputs, gradients))
+            of_norms = dict(self._norm_gradients)
+            self._traces.append(Trace(place, micro_batch, batch, outputs, gradients, of_norms, loss_scale))
         self._begun = None
         self._outputs.clear()
         self._gradients.clear()
+        self._norm_gradients.clear()
+        self._norm_calls.clear()

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 import sys
 
@@ -17,12 +18,13 @@ from harness import (
     TRAIN,
     Run,
     assert_same_weights,
-    free_port,
     needs_simulated_gpu,
+    on_loopback,
     trouble,
 )
 
 from ddp_suite.backends import CpuCcl, CpuGloo, CudaNccl, XpuCcl
+from ddp_suite.jobs.config.search_path import shipped
 
 EACH_RANK = "+callbacks.each={_target_:kit.SaveEachRank}"
 
@@ -33,10 +35,22 @@ def needing(mark, backend, *overrides):
     return pytest.param([f"backend={backend.name}", *overrides], marks=marks, id=mark)
 
 
+def ranks_for(gpus):
+    """These jobs are too small for more. `make test-gpu` runs `verify` on all."""
+    return f"backend.nproc={min(gpus, 4)}"
+
+
 IPEX = needing("ipex", CpuGloo(ipex=True), "backend.ipex=true", "backend.nproc=2")
 CCL = needing("ccl", CpuCcl(), "backend.nproc=2")
-GPUS = [needing("xpu", XpuCcl(), "backend.nproc=auto"), needing("cuda", CudaNccl(), "backend.nproc=auto")]
-GPUS.append(pytest.param(SIMULATED_CUDA, marks=needs_simulated_gpu, id="simulated"))
+GPUS = [
+    needing("xpu", XpuCcl(), ranks_for(torch.xpu.device_count())),
+    needing("cuda", CudaNccl(), ranks_for(torch.cuda.device_count())),
+    pytest.param(
+        [*SIMULATED_CUDA, ranks_for(int(os.environ.get("SIMULATED_GPUS", 2)))],
+        marks=needs_simulated_gpu,
+        id="simulated",
+    ),
+]
 everywhere = pytest.mark.parametrize("backend", [IPEX, CCL, *GPUS])
 
 
@@ -58,7 +72,9 @@ def test_trains_as_a_serial_cpu_run_does_and_ranks_stay_identical(shell, serial,
         *sync.split(),
         f"backend.precision={precision}",
     ]
-    run = shell.train(*job, EACH_RANK)
+    run = shell.train(*job, EACH_RANK, "+callbacks.listeners._target_=gpu_kit.NotesListeners")
+    listeners = {host for file in shell.folder.glob("listeners-*") for host in file.read_text().split()}
+    assert listeners - {"::1"} == ({"127.0.0.1"} if run.result["world_size"] > 1 else set())
     assert run.result["backend"]["precision"] == precision
     assert run.result["backend"]["ipex"] or "backend.ipex=true" not in backend
     is_ieee = precision == "fp32" and run.result["backend"]["device"] == "cpu"
@@ -89,17 +105,45 @@ def test_resumes_to_the_same_bits_and_the_checkpoint_loads_with_torch_alone(shel
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("backend", [CCL, *GPUS])
+@pytest.mark.parametrize(
+    "sync, used",
+    [
+        ("ddp", "broadcast start_sum"),
+        ("allreduce", "broadcast start_sum"),
+        ("exact", "all_gather all_to_all broadcast"),
+    ],
+)
+def test_one_device_runs_its_librarys_collectives(shell, serial, backend, sync, used):
+    targets = [text.partition("=")[2] for text in backend if text.startswith("backend._target_=")]
+    kind = next(iter(targets), None) or shipped(backend[0].replace("=", "/"))["_target_"]
+    lone = ["backend.nproc=1", "backend._target_=gpu_kit.with_a_group_of_one", f"+backend.kind={kind}"]
+    job = [*TINY, *PLAIN_NET, "augment=resized_crop", f"sync={sync}", *backend, *lone]
+    run = shell.train(*job, "+callbacks.notes._target_=gpu_kit.NotesCollectives")
+    assert run.result["backend"]["collectives"] in ("nccl", "xccl", "ccl")
+    assert (shell.folder / "collectives.txt").read_text() == used
+    assert_same_weights(run.weights(), serial.weights(), 0.03)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [CCL])
-@pytest.mark.parametrize("launcher", ["torchrun", "mpiexec"])
+@pytest.mark.parametrize("launcher", ["torchrun", "mpiexec", "mpiexec as on Aurora", "one CPU"])
 def test_oneccl_under_a_launcher(shell, serial, backend, launcher):
-    if launcher == "mpiexec" and not shutil.which("mpiexec.hydra"):
+    if launcher.startswith("mpiexec") and not shutil.which("mpiexec.hydra"):
         pytest.skip("Intel MPI is not on PATH")
-    torchrun = [*TORCHRUN, "--nproc-per-node=2", f"--master-port={free_port()}", TRAIN[1]]
-    prefix = torchrun if launcher == "torchrun" else ["mpiexec.hydra", "-n", "2", *TRAIN]
-    shell.spawn(*prefix, *TINY, *PLAIN_NET, "augment=resized_crop", *backend, "hydra.run.dir=run").wait()
+    first_cpu = min(os.sched_getaffinity(0))
+    prefix = {
+        "torchrun": [*TORCHRUN, "--nproc-per-node=2", *on_loopback(), TRAIN[1]],
+        "one CPU": ["taskset", "-c", first_cpu, *TRAIN],
+    }.get(launcher, ["mpiexec.hydra", "-n", "2", *TRAIN])
+    env = {"CCL_ATL_TRANSPORT": "mpi", "CCL_KVS_MODE": "mpi"} if "Aurora" in launcher else {}
+    job = [*TINY, *PLAIN_NET, "augment=resized_crop", *backend]
+    job.append("+callbacks.cpus={_target_:gpu_kit.NotesCpus,of_all_threads:true}")
+    shell.spawn(*prefix, *job, "hydra.run.dir=run", env=env).wait()
     run = Run(shell.folder / "run")
     assert (run.result["backend"]["collectives"], run.result["world_size"]) == ("ccl", 2)
     assert_same_weights(run.weights(), serial.weights())
+    assert launcher != "one CPU" or (shell.folder / "cpus-0").read_text() == str({first_cpu})
 
 
 @pytest.mark.slow
@@ -170,7 +214,7 @@ def test_evaluate_predict_and_bench_run_on_the_gpu(shell, backend):
     shell.run("predict", "checkpoint=run", "input=photos", "output=labels.csv", *backend)
     rows = list(csv.DictReader((shell.folder / "labels.csv").read_text().splitlines()))
     assert [row["label"] for row in rows] == [name for name in kit.COLOURS for _ in range(12)]
-    for kind in ("loader", "sync", "scaling")[: 3 if result["world_size"] > 1 else 1]:
+    for kind in ("loader", "scaling", "sync")[: 3 if result["world_size"] > 1 else 2]:
         quick = ["bench.seconds=0.05", "bench.max_mb=0.01", "bench.workers=[1]", f"hydra.run.dir={kind}"]
         shell.run("bench", kind, *job, *quick)
         assert json.loads((shell.folder / kind / "bench.json").read_text())["backend"] == result["backend"]

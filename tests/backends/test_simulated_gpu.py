@@ -225,3 +225,21 @@ def test_own_ranks_are_bound_to_their_numa_nodes(shell, backend, order):
     assert [(shell.folder / f"cpus-{rank}").read_text() for rank in (0, 1)] == [
         f"{{{cpu}}}" for cpu in cpus[::order]
     ]
+
+
+@pytest.mark.slow
+def test_ranks_with_no_local_size_count_it_and_one_core_each_earns_a_warning(by_hand):
+    """The simulated oneCCL asserts the local size."""
+    job = [*ON_XPU, "backend.ipex=false", "augment=randaugment", "trainer.max_steps=1"]
+    first, second = by_hand.start_all(*job, env={"LOCAL_WORLD_SIZE": None})
+    for command in (first, second):
+        os.sched_setaffinity(command.pid, {min(os.sched_getaffinity(0))})
+    second.wait()
+    assert "Each rank has one core" in first.wait().output
+
+
+@pytest.mark.slow
+def test_exact_trains_a_model_whose_pooling_has_no_deterministic_kernel(shell):
+    job = ["model=mnist_cnn", "model._target_=gpu_kit.pooled_like_vgg", "sync=exact"]
+    on_cpu = shell.train(*TINY, *job, into="cpu")
+    assert_same_weights(shell.train(*ON_CUDA, *job).weights(), on_cpu.weights())

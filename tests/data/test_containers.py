@@ -3,9 +3,11 @@
 import gzip
 import io
 import json
+import pickle
 import shutil
 import tarfile
 import tracemalloc
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -18,6 +20,7 @@ from PIL import Image
 
 from ddp_suite import data
 from ddp_suite.data.cache import Cache
+from ddp_suite.data.decoding import decode
 from ddp_suite.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -328,3 +331,51 @@ def test_arrays_mark_their_splits_in_many_ways(tmp_path, arrays):
 def test_two_classes_of_one_name_stay_apart(tmp_path):
     source = data.parquet(write_parquet(tmp_path, names=["crane", "dog", "crane"]))
     assert source.classes == ["crane (0)", "dog", "crane (2)"]
+
+
+def descriptors():
+    return {int(link.name) for link in Path("/proc/self/fd").iterdir()}
+
+
+def pixels_of(images):
+    return np.stack([decode(images.stored(sample), 3) for sample in range(len(images))])
+
+
+@pytest.mark.parametrize("form", ["shards", "parquet"])
+def test_a_file_is_opened_once_and_takes_no_descriptor_that_others_count_on(tmp_path, monkeypatch, form):
+    monkeypatch.setattr("ddp_suite.data.readers.parquet._LARGEST_GROUP", 1)
+    write, read = {"shards": (write_shards, data.webdataset), "parquet": (write_parquet, data.parquet)}[form]
+    train = read(write(tmp_path / "set")).train
+    before = descriptors()
+    assert (pixels_of(train) == PIXELS[:50]).all()
+    assert [number >= 1024 for number in descriptors() - before] == [True] * 3
+    assert (pixels_of(pickle.loads(pickle.dumps(train))) == PIXELS[:50]).all()
+    for folder in ("set", "cache"):
+        shutil.rmtree(tmp_path / folder, ignore_errors=True)
+    assert (pixels_of(train) == PIXELS[:50]).all()
+
+
+@pytest.mark.skipif(int(pa.__version__.partition(".")[0]) < 21, reason="this pyarrow cannot write one")
+def test_images_in_a_column_of_binary_views(tmp_path):
+    images = pa.array(list(map(encoded, range(60))), pa.binary_view())
+    pq.write_table(pa.table({"image": images, "label": LABELS}), tmp_path / "train.parquet")
+    assert (pixels_of(data.parquet(tmp_path).train) == PIXELS).all()
+
+
+def test_an_hdf5_file_that_the_users_script_has_open(tmp_path):
+    with h5py.File(tmp_path / "set.h5", "w") as file:
+        file.update(images=PIXELS, labels=LABELS)
+    with h5py.File(tmp_path / "set.h5"):
+        assert (pixels_of(data.arrays(tmp_path / "set.h5").train) == PIXELS).all()
+
+
+@pytest.mark.parametrize("mode", ["auto", False])
+def test_deep_hdf5_chunks_go_through_the_cache_or_are_called_slow(tmp_path, monkeypatch, mode):
+    monkeypatch.setattr("ddp_suite.data.readers.array_files._LARGEST_INFLATED", 1000)
+    with h5py.File(tmp_path / "set.h5", "w") as file:
+        file.create_dataset("images", data=PIXELS, chunks=(25, 2, 2, 1), compression="gzip")
+        file["labels"] = LABELS
+    train = data.arrays(tmp_path / "set.h5", cache=Cache(tmp_path / "cache", mode)).train
+    assert (pixels_of(train) == PIXELS).all()
+    is_copied = any(tmp_path.glob("cache/*.copy"))
+    assert (is_copied, "chunks of one image" in train.containers[0].slowness) == (bool(mode), not mode)

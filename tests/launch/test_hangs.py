@@ -4,12 +4,16 @@ import os
 import shlex
 import signal
 import subprocess
+import threading
 import time
 
 import filelock
 import kit
 import pytest
+import torch
 from harness import PLAIN_NET, QUIET, TINY, TRAIN, Run, needs_mpi, runs_in, trouble
+
+from ddp_suite.launch.watchdog import Watchdog
 
 TIMEOUT = 5
 JOB = [*TINY, "backend.nproc=2", f"backend.timeout={TIMEOUT}"]
@@ -160,3 +164,30 @@ def test_workers_need_no_room_in_dev_shm_and_no_short_tmpdir(shell):
         *small_shm, f"mount -t tmpfs -o size=2m none /dev/shm && exec {job}", env={"TMPDIR": str(long)}
     ).wait()
     assert Run(shell.folder / "run").bits() == shell.train(*WORKERS, "loader.workers=0", into="alone").bits()
+
+
+@pytest.mark.slow
+def test_a_graphs_replay_is_not_taken_for_compiling(monkeypatch):
+    from torch._inductor import compile_fx, config
+
+    has_hung = threading.Event()
+    monkeypatch.setattr(config.triton, "cudagraph_trees", False)
+    monkeypatch.setattr(compile_fx, "cudagraphify_impl", lambda *_, **__: lambda inputs: has_hung.wait(30))
+    replay = compile_fx.cudagraphify(
+        None, device_index=0, stack_traces=[], is_backward=False, is_inference=True
+    )
+    with Watchdog().watching(0.5, None, lambda *_: has_hung.set()):
+        assert replay([])
+
+
+@pytest.mark.slow
+def test_compiling_is_no_hang():
+    def slow_compiler(graph, inputs):
+        time.sleep(3)
+        return graph
+
+    hangs = []
+    compiled = torch.compile(lambda values: values + 1, backend=slow_compiler)
+    with Watchdog().watching(1, None, lambda message, _: hangs.append(message)):
+        compiled(torch.ones(1))
+    assert hangs == []

@@ -182,10 +182,10 @@ def test_a_file_beside_pretrained_needs_no_network_and_keeps_the_models_preproce
     assert "size and normalisation come from the data" in output
 
 
-@pytest.mark.parametrize("mode", ["center", "squash", "border"])
-def test_timms_crop_mode_is_honoured(mode):
+@pytest.mark.parametrize("mode, share", [("center", 0.8), ("squash", 0.8), ("border", 0.8), ("squash", 1.15)])
+def test_timms_crop_mode_is_honoured(mode, share):
     timm = pytest.importorskip("timm")
-    overlay = {"crop_mode": mode, "crop_pct": 0.8, "input_size": (3, 32, 32), "mean": (0.2, 0.4, 0.6)}
+    overlay = {"crop_mode": mode, "crop_pct": share, "input_size": (3, 32, 32), "mean": (0.2, 0.4, 0.6)}
     model = models.timm("test_resnet", pretrained=True, has_weights=True, pretrained_cfg_overlay=overlay)
     pixels = np.random.default_rng(0).integers(0, 256, (6, 12, 3), np.uint8)
     photo = Image.fromarray(pixels).resize((160, 80))

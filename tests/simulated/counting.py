@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from ddp_suite.callbacks import Callback
-from ddp_suite.training import heartbeat
+from ddp_suite.training import heartbeat, stopwatch
 from simulated.device import counts
 
 
@@ -13,7 +13,7 @@ class Counts(Callback):
 
     def __init__(self):
         # Or a busy machine would count other steps. Set here, since all ranks must agree on it.
-        heartbeat._SECONDS_BETWEEN_BEATS = 1e6
+        heartbeat._SECONDS_BETWEEN_BEATS = stopwatch._STALL_SECONDS = 1e6
 
     def on_start(self, trainer):
         self._steps = []

@@ -8,8 +8,11 @@ import pytest
 import torch
 from torch.nn import functional
 
+from ddp_suite.callbacks import Checkpoints
 from ddp_suite.reports.scores import remark_on_chance
+from ddp_suite.tasks import calibration
 from ddp_suite.tasks.calibration import fit_temperature, tempered_confidence
+from ddp_suite.training import evaluation
 
 
 @pytest.mark.parametrize("temperature", [0.2, 1, 6])
@@ -61,3 +64,21 @@ def test_chance_goes_by_the_classes_and_the_images(classes, images, score, is_ch
     val = {"balanced_accuracy": score, "count": images}
     result = {"status": "finished", "val": val, "history": {}, "classes": range(classes), "steps": 9}
     assert ("ended at chance" in (remark_on_chance(result) or "")) == is_chance
+
+
+def test_a_large_split_gets_its_auc_at_the_end_unless_it_is_monitored_and_the_same_temperature(
+    fit, monkeypatch
+):
+    monkeypatch.setattr(calibration, "_MOST_VALUES", 1)
+    monkeypatch.setattr(calibration, "_FEWEST_IMAGES", 7)  # Some batches have none of them.
+    job = {"data": kit.patterns(val=200), "trainer": {"eval_batch_size": 16}}
+    whole = fit(into="whole", **job)
+    monkeypatch.setattr(evaluation, "_MOST_PROBABILITIES_EACH_EPOCH", 500)
+    brief = fit(into="brief", **job)
+    assert (
+        brief.result["history"] | {"val_auc": whole.result["history"]["val_auc"]} == whole.result["history"]
+    )
+    assert "val_auc" not in brief.result["history"] and brief.result["val"] == whole.result["val"]
+    assert brief.checkpoint("best")["temperature"] == whole.checkpoint("best")["temperature"] != 1
+    monitored = fit(into="monitored", callbacks=[Checkpoints(monitor="val_auc")], **job)
+    assert monitored.result["history"] == whole.result["history"]

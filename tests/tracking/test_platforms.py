@@ -16,7 +16,9 @@ from harness import BIN, TRAIN, Run, Shell, free_port, runs_in, trouble
 from tracked import JOB, PATIENT, assert_mirrors, client_for, runs_of
 
 from ddp_suite.errors import UserError
+from ddp_suite.runs.sweep import SweepFolder
 from ddp_suite.tracking.destination import VARIABLES, Destination, settle_section, settle_uri
+from ddp_suite.tracking.models import register
 from ddp_suite.tracking.store import Store
 
 SERIAL = [*JOB, "backend.nproc=1", PATIENT]
@@ -238,3 +240,33 @@ def test_four_jobs_meet_an_empty_postgresql_database_at_once(shell, postgres):
     assert len(runs_of(client)) == 4
     for run in runs_in(shell.folder / "outputs"):
         assert_mirrors(client, run)
+
+
+@pytest.mark.slow
+def test_a_sweep_gets_one_parent_from_a_store_whose_search_lags(store, platform, tmp_path, monkeypatch):
+    sweep = SweepFolder(tmp_path)
+    sweep.update(name="sweep", status="running")
+    sweep.launch_folder("first").mkdir(parents=True)
+    monkeypatch.setattr(type(store), "search_runs", lambda *_: [])
+    destination = Destination(tracking_uri=store.tracking_uri)
+    first, second = (Store(destination).sweep_run(sweep).info.run_id for _ in range(2))
+    assert first == second
+    store.delete_run(first)
+    assert Store(destination).sweep_run(sweep).info.run_id != first
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["main.vision.flowers", "Ada's", "both ' and \""])
+def test_a_model_is_registered_once_by_queries_that_unity_catalog_takes(store, platform, monkeypatch, name):
+    from mlflow.utils._unity_catalog_oss_utils import parse_model_name
+
+    def search(query, page_token):
+        assert "." not in name or parse_model_name(query) == name
+        return type(store).search_model_versions(store, query, max_results=1, page_token=page_token)
+
+    monkeypatch.setattr(store, "search_model_versions", search)
+    run_id = store.create_run(platform).info.run_id
+    logged = [store.create_logged_model(platform, source_run_id=run_id).model_id for _ in range(2)]
+    for model_id in 2 * logged:
+        register(store, name, run_id, model_id)
+    assert [int(version.version) for version in store.get_registered_model(name).latest_versions] == [2]

@@ -78,3 +78,29 @@ def test_layer_decay_goes_block_by_block_and_multiplies_a_groups_scale():
     expected |= {"layer1.0.bn2.weight": 0.5**8, "bn1.bias": 0.5**9, "conv1.weight": 0.5**9}
     assert {name: found[name] for name in expected} == expected
     assert logged == {"lr": 1, "lr_layer4": 1.5}
+
+
+def test_what_timm_keeps_from_decay_is_kept_from_it():
+    import timm
+
+    model = timm.create_model("test_vit")
+    theirs = timm.optim.create_optimizer_v2(model, "adamw", weight_decay=0.1)
+    factory = OptimizerFactory(partial(torch.optim.AdamW, weight_decay=0.1), decay_norms_and_biases=False)
+    ours = factory.build(model, torch.nn.Module(), 8, fused=False)
+    decays = [
+        {p: g["weight_decay"] for g in each.param_groups for p in g["params"]} for each in (ours, theirs)
+    ]
+    assert decays[0] == decays[1] and decays[0][model.pos_embed] == 0
+
+
+@pytest.mark.slow
+def test_a_run_that_began_with_all_matrices_decayed_resumes_so(shell):
+    job = [*TINY, *PLAIN_NET, "optimizer=adamw", "optimizer.decay_norms_and_biases=false"]
+    unbroken, begun = shell.train(*job, into="unbroken"), shell.train(*job, "trainer.max_steps=4")
+    checkpoint = begun.checkpoint()
+    del checkpoint["training"]["undecayed"]  # As the earlier releases wrote it.
+    torch.save(checkpoint, begun.path / "checkpoints/last.pt")
+    env = {"KIT_UNDECAYED": "0.weight"}
+    shell.run("train", "resume=run", "trainer.max_steps=null", env=env)
+    assert_same_weights(begun.weights(), unbroken.weights(), tolerance=0)
+    assert shell.train(*job, into="new", env=env).bits() != unbroken.bits()

@@ -9,6 +9,7 @@ TWO = [*TINY, "backend.nproc=2"]
 BF16 = "backend.precision=bf16"
 # Enough tokens that a LayerNorm which summed its gradient in bf16 would be caught.
 TRANSFORMER = ["model=t2t_vit_t_12", "model.depth=1", "+dataset.size=32", "trainer.batch_size=32"]
+ON_DIGITS = ["dataset._target_=ddp_suite.data.digits", "model=mnist_cnn", "trainer.batch_size=128"]
 
 
 def verify(shell, *overrides, status=0, env=None):
@@ -73,6 +74,10 @@ def test_a_sound_job_passes_every_stage(shell, job):
             ["augment=crop_flip", "augment._target_=gpu_kit.CropThatDiffersOnRankOne"],
             "the images (step 1, rank 1)",
         ),
+        (
+            [*ON_DIGITS, "model._target_=gpu_kit.net_with_a_faulty_norm"],
+            "`backward pass`, at the input of 1 ",
+        ),
         (faulty("noise"), "draws random numbers"),
         pytest.param(
             [*SIMULATED_CUDA, *faulty("forward")], "`layer outputs`, at 1 ", marks=needs_simulated_gpu
@@ -93,3 +98,10 @@ def test_under_a_launcher_every_rank_exits_with_the_verdict_and_rank_0_reports(b
     report = json.loads(reports[0][0].read_text())
     assert (report["backend"]["launcher"], report["config"]["model"]["fault"]) == ("torchrun", "backward")
     assert report["environment"]["packages"]["torch"]
+
+
+@pytest.mark.slow
+def test_terms_that_cancel_before_a_batch_norm_stay_far_from_the_limit(shell):
+    report = verify(shell, *ON_DIGITS, BF16, "model._target_=gpu_kit.narrow_normed_net")
+    (backward,) = (stage for stage in report["stages"] if stage["name"] == "backward pass")
+    assert 0 < backward["error"] < backward["limit"] / 4

@@ -22,7 +22,7 @@ from ddp_suite.data.decoding import Member, reading
 from ddp_suite.data.identity import identity_of
 from ddp_suite.data.images import name_and_size
 from ddp_suite.data.labels import Labels
-from ddp_suite.data.packed import MOST_IMAGE_BYTES, Container, PackedImages, read_span
+from ddp_suite.data.packed import MOST_IMAGE_BYTES, Container, PackedImages, SpanReader
 from ddp_suite.data.pruning import Lease
 from ddp_suite.data.readers.listing import DEEPEST, IMAGE_SUFFIXES, Folder, is_visible
 from ddp_suite.errors import UserError
@@ -74,10 +74,10 @@ class Members(Container):
 class Tar(Members):
     def __init__(self, path: Path, spans: Sequence[Span], plain: Path, lease: Lease) -> None:
         super().__init__(path, spans, lease)
-        self._plain = plain
+        self._plain = SpanReader(plain)
 
     def read(self, row: int) -> bytes:
-        return read_span(self._plain, *self._spans[row].tolist())
+        return self._plain.read(*self._spans[row].tolist())
 
 
 class _Zip(Members):

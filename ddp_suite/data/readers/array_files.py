@@ -4,6 +4,7 @@ import re
 import shutil
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +19,8 @@ from ddp_suite.data.readers.archives import indexing
 from ddp_suite.errors import import_extra
 
 _LARGEST_IN_MEMORY = 2**25
+_LARGEST_INFLATED = 2**18  # To read one image.
+_LARGEST_COPIED = 2**28  # At once.
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,10 @@ def _load(path: Path, key: str, axes: tuple[int, ...] | None = None) -> Any:
 
 
 def _open_hdf5(path: Path) -> Any:
-    # Without locks, which Lustre and read-only mounts may lack.
-    return import_extra("h5py", "hdf5").File(path, "r", locking=False)
+    library = import_extra("h5py", "hdf5")
+    with suppress(OSError):  # It refuses if the user's script has the file open, with locks.
+        return library.File(path, "r", locking=False)  # Lustre and read-only mounts may lack them.
+    return library.File(path, "r")
 
 
 def list_arrays(path: Path) -> list[Array]:
@@ -187,6 +192,30 @@ class ArrayRows(Container):
             self._source = self._unpacked(array, size, cache), "", None
         elif not array.key:
             array.load()  # Finds a file that is cut off.
+        elif array.path.suffix.lower() not in (".npz", ".mat"):
+            self._copy_if_chunks_are_deep(array, size, cache)
+
+    def _copy_if_chunks_are_deep(self, array: Array, size: int, cache: Cache) -> None:
+        """HDF5 inflates whole chunks, and h5py's own hold a few pixels each of hundreds of images."""
+        values = array.load()
+        depth = values.chunks[0] if values.compression else 1
+        if depth == 1 or depth * size // len(values) <= _LARGEST_INFLATED:
+            return
+
+        def write(copy: IO[bytes]) -> None:
+            header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+            np.lib.format.write_array_header_2_0(copy, header)
+            at_once = max(1, min(depth, _LARGEST_COPIED * len(values) // size))
+            for start in range(0, len(values), at_once):
+                copy.write(values[start : start + at_once].data)
+
+        if copy := cache.copy(f"{self.path.absolute()} {self._key}", self.stamp, size, write):
+            self._source = copy, "", None
+        else:
+            self.slowness = (
+                "Compressed chunks of many images are slow to read at random. Leave loader.cache on, with "
+                "room for a copy, or write chunks of one image."
+            )
 
     def _unpacked(self, array: Array, size: int, cache: Cache) -> Path:
         def write(copy: IO[bytes]) -> None:

@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from ddp_suite.data.cache import Cache
-from ddp_suite.data.packed import Container, read_span
+from ddp_suite.data.packed import Container, SpanReader
 from ddp_suite.data.readers.archives import indexing
 from ddp_suite.data.readers.columns import Columns
 from ddp_suite.data.readers.samples import ClassOrder, SampleTable
@@ -86,7 +86,9 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
 
 def _image_column(schema: Any, columns: Columns) -> str:
     """Its path in the file: a column of bytes, or the field `bytes` of one."""
-    paths = {field.name: field.name for field in schema if str(field.type).endswith("binary")}
+    paths = {
+        field.name: field.name for field in schema if str(field.type).endswith(("binary", "binary_view"))
+    }
     paths |= {
         f.name: f"{f.name}.bytes" for f in schema if any(p.name == f"{f.name}.bytes" for p in f.flatten())
     }
@@ -115,12 +117,11 @@ class _Column(Container):
         self._starts = np.cumsum([0, *(group.num_rows for group in groups)])
         if max((group.total_byte_size for group in groups if group.num_rows > 1), default=0) > _LARGEST_GROUP:
             size = sum(group.total_byte_size for group in groups)
-            self._copy = cache.copy(
-                f"{path.absolute()} {column}", self.stamp, size, lambda c: self._write(file, c)
-            )
-            if self._copy:
+            name = f"{path.absolute()} {column}"
+            if copy := cache.copy(name, self.stamp, size, lambda target: self._write(file, target)):
+                self._copy = SpanReader(copy)
                 count = int(self._starts[-1]) + 1
-                self._starts = np.fromfile(self._copy, "<i8", offset=self._copy.stat().st_size - 8 * count)
+                self._starts = np.fromfile(copy, "<i8", offset=copy.stat().st_size - 8 * count)
             else:
                 self.slowness = (
                     "Row groups this large are slow to read at random, past 128 MiB of data. Leave "
@@ -137,7 +138,7 @@ class _Column(Container):
     def read(self, row: int) -> bytes:
         if self._copy:
             start, end = self._starts[row : row + 2].tolist()
-            content = read_span(self._copy, start, end - start)
+            content = self._copy.read(start, end - start)
         else:
             group = int(np.searchsorted(self._starts, row, side="right")) - 1
             images = _RECENT.row_group(self.opened(_open, self.path), group, self._column)

@@ -10,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ddp_suite.data.cache import Cache
-from ddp_suite.data.packed import Container, read_span
+from ddp_suite.data.packed import Container, SpanReader
 from ddp_suite.data.readers.archives import Span, Tar, indexing, plain_tar, tar_spans
 from ddp_suite.data.readers.columns import Columns
 from ddp_suite.data.readers.groups import group_columns
@@ -53,7 +53,8 @@ def _index(plain: Path, columns: Columns, needs_labels: bool) -> list[Any]:
     """The columns of labels and of guessed groups, and then each sample's span, label, split and group."""
     samples = _samples(tar_spans(plain))
     images = [_image(sample, columns) for sample in samples]
-    fields = [_fields(plain, sample, columns) for sample in samples]
+    reader = SpanReader(plain)
+    fields = [_fields(reader, sample, columns) for sample in samples]
     header = list(dict.fromkeys(key for own in fields for key in own))
     label = next((name for name in _LABELS if name in header and not columns.label), None)
     label = label or columns.find("label", header)
@@ -110,14 +111,14 @@ def _image(sample: _Files, columns: Columns) -> Span:
     return sample[images[0]]
 
 
-def _fields(plain: Path, sample: _Files, columns: Columns) -> dict[str, Cell]:
+def _fields(reader: SpanReader, sample: _Files, columns: Columns) -> dict[str, Cell]:
     fields: dict[str, Cell] = {}
     for suffix, (name, start, size) in sample.items():
         is_text = suffix in (*_LABELS, "split", columns.label, columns.split, columns.group) or _is_group(
             suffix
         )
         if (is_text or suffix == "json") and size <= _LONGEST_FIELD:
-            content = read_span(plain, start, size)
+            content = reader.read(start, size)
             try:
                 value = _value(suffix, content)
             except (ValueError, EOFError, RecursionError) as error:

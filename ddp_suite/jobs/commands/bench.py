@@ -48,10 +48,8 @@ class BenchRunner(DiagnosticRunner):
         self._settings = settings(BenchSettings, "bench", job.config["bench"])
 
     def build(self, ranks: int, source: Source | None) -> Source:
-        if ranks == 1 and self.job.name != "loader":
-            raise UserError(
-                f"`bench {self.job.name}` needs at least 2 ranks. Set backend.nproc, or use a launcher."
-            )
+        if ranks == 1 and self.job.name == "sync":
+            raise UserError("`bench sync` needs at least 2 ranks. Set backend.nproc, or use a launcher.")
         return super().build(ranks, source)
 
     def run(self, runtime: Runtime, stop: StopRequest, job_log: JobLog) -> Outcome:
