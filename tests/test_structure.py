@@ -35,7 +35,7 @@ LAYERS["ddp_suite"] = [
     {"__main__", "__init__"},
 ]
 LAYERS["ddp_suite.jobs"] = [
-    {"failures"},
+    {"failures", "hydra_versions"},
     {"process", "config", "building"},
     {"ranks"},
     {"commands"},

@@ -1,5 +1,6 @@
 """Importing torch and MLflow quickly."""
 
+import atexit
 import gc
 import os
 import sys
@@ -21,6 +22,14 @@ def importing_for_good() -> Iterator[None]:
             gc.freeze()
     finally:
         gc.enable()
+
+
+@atexit.register
+def _unfreeze_for_triton() -> None:
+    """Built with nanobind, as for torch 2.16, it ends by listing all that was not collected as leaked."""
+    library = sys.modules.get("triton._C.libtriton")
+    if library and any(type(value).__module__ == "nanobind" for value in vars(library).values()):
+        gc.unfreeze()
 
 
 def importing_mlflow() -> AbstractContextManager[None]:

@@ -25,6 +25,7 @@ MOST_ROWS = 10  # As many as there are colours that can be told apart.
 _MOST_CURVES_A_ROW = 10
 _MOST_PARAMETERS = 9
 _FEWEST_SEARCHED_ROWS = 4
+_LONGEST_LABEL = 60  # Two fit side by side in a legend.
 _GREY = "#b8bec4"
 _Line = tuple[str, str, Row]
 """Label, colour and runs."""
@@ -33,7 +34,7 @@ _Line = tuple[str, str, Row]
 def draw_charts(comparison: Comparison, folder: Path) -> dict[str, Path]:
     """Each chart's title and file. A chart that would be empty is left out."""
     rows = [
-        (shorten(f"#{place} {row.label}", 70), f"C{place - 1}", row)
+        (shorten(f"#{place} {_without_groups(row)}", _LONGEST_LABEL), f"C{place - 1}", row)
         for place, row in enumerate(comparison.rows[:MOST_ROWS], 1)
     ]
     score = comparison.figure
@@ -72,6 +73,15 @@ def draw_charts(comparison: Comparison, folder: Path) -> dict[str, Path]:
     return charts
 
 
+def _without_groups(row: Row) -> str:
+    """`lr=0.1` for `optimizer.lr=0.1`, unless that would make two keys alike."""
+    names = [key.partition(".")[2] or key for key in row.settings]
+    label = row.label
+    for key, name in zip(row.settings, names, strict=True):
+        label = label.replace(f"{key}=", f"{name}=") if names.count(name) == 1 else label
+    return label
+
+
 def _legend(figure: Figure, rows: list[_Line]) -> None:
     handles = [Line2D([], [], color=colour, marker="o", label=label) for label, colour, _ in rows]
     figure.legend(handles=handles, loc="outside lower center", ncols=2)
@@ -94,7 +104,7 @@ def _differences(figure: Figure, rows: list[_Line], comparison: Comparison) -> N
     axes.set_yticks(range(len(rows)), [label for label, *_ in rows])
     unit = ", in points" if comparison.unit else ""
     less = f"{comparison.split} {comparison.metric} less the first row's{unit}"
-    axes.set(xlabel=f"{less}, with its 95% interval. The margin is green.")
+    figure.supxlabel(f"{less}, with its 95% interval. The margin is green.", fontsize="medium")
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.grid(axis="y", visible=False)
 

@@ -27,6 +27,7 @@ from ddp_suite.tracking.points import Points
 from ddp_suite.tracking.store import LONGEST_VALUE, Store, as_key
 
 _NOTE_TAG = "mlflow.note.content"
+_CODE_WIDTH = 90
 _POINTER = "The numbers are the rows of report.html and summary.csv, under Artifacts."
 
 
@@ -74,7 +75,7 @@ class SweepSender:
             parts = [_as_markdown(verdict)]
             for step in advice:
                 parts.append(_as_markdown(step["text"]))
-                parts += [f"    {printable(step['command'])}"] if "command" in step else []
+                parts += [_as_code(step["command"])] if "command" in step else []
             note = "\n\n".join(parts)[: LONGEST_VALUE - len(_POINTER) - 2]
             store.set_tags(run.info.run_id, {_NOTE_TAG: f"{note}\n\n{_POINTER}"})
         for file in (folder.summary_file, folder.report_file):
@@ -91,7 +92,19 @@ def _best_line(folder: SweepFolder) -> dict[str, str]:
 
 
 def _as_markdown(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>#&~|$!:@]", r"\\\g<0>", printable(text))
+    """MLflow's UI shows the backslash before some signs, so those go by number."""
+    escaped = re.sub(r"[\\`*_\[\]>#!]", r"\\\g<0>", printable(text))
+    return re.sub(r"[<&~|$@]|:(?!\s|$)", lambda sign: f"&#{ord(sign[0])};", escaped)
+
+
+def _as_code(command: str) -> str:
+    """In short lines, or the UI would widen the page and cut the verdict off."""
+    lines = [""]
+    for word in re.findall(r"""(?:'[^']*'|"[^"]*"|\S)+""", printable(command)):
+        if lines[-1] and len(lines[-1]) + len(word) > _CODE_WIDTH:
+            lines.append("")
+        lines[-1] += f" {word}"
+    return " \\\n".join(f"   {line}" for line in lines)
 
 
 class BenchSender:

@@ -112,7 +112,8 @@ def test_the_console_the_page_and_mlflow_agree_and_a_dropped_run_is_no_failure(
         ("diverged", "FAILED"): 1,
     }
     note = parent.data.tags["mlflow.note.content"]
-    assert note.replace("\\", "").startswith(verdict) and last_fit in note
+    assert note.replace("\\", "").startswith(verdict) and last_fit in note.replace("\\\n    ", "")
+    assert max(len(line) for line in note.splitlines() if line.startswith("    ")) < 100
     (version,) = client.search_model_versions()
     (registered,) = (run for run in unbroken.values() if run.result["mlflow_run_id"] == version.run_id)
     assert parent.data.metrics["best_val_accuracy"] == registered.result["val"]["accuracy"]

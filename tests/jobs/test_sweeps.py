@@ -99,10 +99,25 @@ def test_optuna_searches_on_validation_and_survives_a_diverged_trial(shell):
 
 @pytest.mark.slow
 def test_a_study_storage_that_optuna_cannot_use_is_refused(shell):
-    pytest.importorskip("optuna")
+    if not pytest.importorskip("optuna").__version__.startswith("2."):
+        pytest.skip("this Optuna can")
     search = [*SERIAL, "experiment=search_lr", "hydra.sweeper.storage=sqlite:///study.db"]
     assert "cannot use SQLAlchemy 2" in shell.refuse("train", *search)
     assert not list(shell.folder.glob("[!.]*"))
+
+
+@pytest.mark.slow
+def test_a_search_goes_on_from_its_database(shell):
+    optuna = pytest.importorskip("optuna", minversion="3")
+    storage = f"sqlite:///{shell.folder}/study.db"
+    search = [*SERIAL, "experiment=search_lr", "hydra.sweeper.n_trials=2", "hydra.sweeper.study_name=lr"]
+    for seed in (0, 1):
+        runs = shell.sweep(
+            *search, f"hydra.sweeper.storage='{storage}'", f"hydra.sweeper.sampler.seed={seed}"
+        )
+    trials = optuna.load_study(study_name="lr", storage=storage).trials
+    tried = {run.checkpoint()["config"]["optimizer"]["lr"]: run.result["val"]["accuracy"] for run in runs}
+    assert len(trials) == 4 and {trial.params["optimizer.lr"]: trial.value for trial in trials} == tried
 
 
 @pytest.mark.slow

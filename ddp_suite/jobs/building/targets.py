@@ -12,6 +12,7 @@ from hydra.utils import get_object, instantiate
 
 from ddp_suite.checking import annotated_with, checked_arguments, unbound_parameters
 from ddp_suite.errors import JobError, UserError, import_extra
+from ddp_suite.jobs.hydra_versions import FOR_INSTANTIATE
 from ddp_suite.runs.credentials import revealed
 
 HYDRA_KEYS = ("_target_", "_args_", "_convert_", "_recursive_", "_partial_")
@@ -38,7 +39,9 @@ class Target:
             if has_target(v) or (converts and isinstance(v, dict | list))
         }
         try:
-            built = instantiate({"_convert_": "all", **self.hydra_keys, **nested, "_partial_": True})
+            built = instantiate(
+                {"_convert_": "all", **self.hydra_keys, **nested, "_partial_": True}, **FOR_INSTANTIATE
+            )
         except (HydraException, JobError) as error:
             key = str(error).partition("full_key: ")[2]
             raise UserError(

@@ -183,7 +183,7 @@ class HalvingSweep(Sweep):
         from hydra_plugins.ddp_suite_halving import HalvingSweeper
 
         super().__init__(path, first, arguments, process)
-        Plugins.instance().register(HalvingSweeper)  # Hydra finds it in a wheel, not in an editable install.
+        Plugins.instance().register(HalvingSweeper)  # Hydra 1.3 does not find it in an editable install.
         self._named_keys = list(dict.fromkeys([*self._named_keys, "seed"]))
         self._meeting = {}
         if process.placement.world_size > 1:

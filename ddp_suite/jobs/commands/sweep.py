@@ -269,6 +269,7 @@ def _check_study_storage(sweeper: DictConfig) -> None:
         if optuna.startswith("2.") and not sqlalchemy.startswith("1."):
             raise UserError(
                 f"hydra.sweeper.storage cannot work: Hydra's plugin needs Optuna {optuna}, which cannot use "
-                f"SQLAlchemy {sqlalchemy}. Leave it out. To continue a search, repeat it with the same "
+                f"SQLAlchemy {sqlalchemy}. Leave it out, or move to Hydra 1.4. "
+                "To continue a search, repeat it with the same "
                 "hydra.sweeper.sampler.seed and hydra.sweep.dir: finished trials are not trained again."
             )

@@ -21,6 +21,7 @@ from ddp_suite.jobs.config.composing import read_arguments
 from ddp_suite.jobs.config.resolving import finish_composing
 from ddp_suite.jobs.config.search_path import CONF, compose
 from ddp_suite.jobs.config.stored import escaped
+from ddp_suite.jobs.hydra_versions import FOR_MAIN
 from ddp_suite.jobs.process import Process
 
 
@@ -29,7 +30,7 @@ def train(typed: list[str], process: Process) -> int:
     arguments = read_arguments("train", typed)
     single = SingleRun(arguments, process, started)
     arguments = replace(arguments, overrides=single.hydras_overrides)
-    under_hydra = hydra.main(config_path=str(CONF), config_name=single.config_name, version_base="1.3")
+    under_hydra = hydra.main(config_path=str(CONF), config_name=single.config_name, **FOR_MAIN)
     if arguments.flags.get("--cfg") in ("job", "all"):
         return _show(arguments, single)
     if {"--cfg", "--info", "--hydra-help", "--shell-completion"} & set(arguments.flags):

@@ -15,6 +15,7 @@ from ddp_suite.errors import UserError
 from ddp_suite.jobs.config.arguments import Arguments, parse, quote, split_arguments, text_of
 from ddp_suite.jobs.config.primary import use_config, use_runs_config
 from ddp_suite.jobs.config.search_path import CONF, compose, mount, read_yaml
+from ddp_suite.jobs.hydra_versions import register_resolver
 from ddp_suite.runs.config import GROUPS, Config
 from ddp_suite.runs.credentials import as_interpolations
 from ddp_suite.runs.folder import RunFolder
@@ -32,7 +33,7 @@ def read_arguments(command: str, typed: list[str], own_keys: Config | None = Non
             )
     mount([folder.absolute() for folder in folders.values()])
     token = secrets.token_hex(3)  # Jobs started in the same second must not share a folder.
-    OmegaConf.register_new_resolver("launch_token", lambda: token, replace=True)
+    register_resolver("launch_token", lambda: token, replace=True)
     arguments = raw.parsed(is_sweep=True)
     lifted = _use_primary(_primary_file(raw.flags, list(folders.values())), arguments, own_keys or {})
     is_sweep = "--multirun" in raw.flags or arguments.value("hydra.mode") == "MULTIRUN"

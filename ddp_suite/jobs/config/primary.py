@@ -11,6 +11,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Override
 
 from ddp_suite.jobs.config.stored import escaped, lasting_keys, usable_again
+from ddp_suite.jobs.hydra_versions import FOR_STORE
 from ddp_suite.runs.config import GROUPS, Config
 
 GIVEN = "_given_"
@@ -38,19 +39,23 @@ def use_config(config: Config, callbacks: Sequence[str] = ()) -> None:
             body[group] = _store_option(group, body[group])
     entries += [f"/callbacks/{name}" for name in callbacks]
     defaults = [*entries, "_self_", *({f"override /{group}": option} for group, option in picks.items())]
-    ConfigStore.instance().store("config", {"defaults": defaults} | body, "given", package="_global_")
+    ConfigStore.instance().store(
+        "config", {"defaults": defaults} | body, "given", package="_global_", **FOR_STORE
+    )
 
 
 def use_runs_config(stored: Config, callbacks: Sequence[str], overrides: Sequence[Override]) -> None:
     """For a new run like a stored one. It has the very callbacks that that had, so ours are cleared first."""
     stored = usable_again(stored, overrides)
     stored["mlflow"]["run_id"] = None  # That MLflow run is the old run's.
-    ConfigStore.instance().store(GIVEN, dict.fromkeys(_DEFAULT_CALLBACKS), "callbacks")
+    ConfigStore.instance().store(GIVEN, dict.fromkeys(_DEFAULT_CALLBACKS), "callbacks", **FOR_STORE)
     use_config(escaped(stored), [GIVEN, *callbacks])
 
 
 def _store_option(group: str, section: Config) -> Config:
     """Returns the keys that outlast the option."""
     lasting = lasting_keys(group, section)
-    ConfigStore.instance().store(GIVEN, {key: section[key] for key in section if key not in lasting}, group)
+    ConfigStore.instance().store(
+        GIVEN, {key: section[key] for key in section if key not in lasting}, group, **FOR_STORE
+    )
     return lasting

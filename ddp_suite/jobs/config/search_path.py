@@ -20,6 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ddp_suite.errors import UserError
 from ddp_suite.jobs.config.arguments import parse, text_of
+from ddp_suite.jobs.hydra_versions import FOR_INITIALIZE
 
 _PACKAGE = Path(__file__).parents[2]
 _HOME = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent  # A wheel, or else a checkout.
@@ -126,7 +127,7 @@ def compose(overrides: Sequence[Override], name: str = "config") -> DictConfig:
     """With the `hydra` node. Swept keys are left at their defaults."""
     single = [text_of(override) for override in overrides if not override.is_sweep_override()]
     is_running = GlobalHydra.instance().is_initialized()
-    with nullcontext() if is_running else hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+    with nullcontext() if is_running else hydra.initialize_config_dir(str(CONF), **FOR_INITIALIZE):
         return hydra.compose(name, single, return_hydra_config=True)
 
 

@@ -12,6 +12,7 @@ from ddp_suite.errors import UserError
 from ddp_suite.jobs.config.arguments import names_in, parse, text_of
 from ddp_suite.jobs.config.errors import unknown_key
 from ddp_suite.jobs.config.search_path import CONF, compose, read_yaml, shipped
+from ddp_suite.jobs.hydra_versions import FOR_STORE
 from ddp_suite.runs.config import GROUPS, Config
 
 
@@ -52,7 +53,7 @@ def hand_to_hydra(config: DictConfig) -> str:
     finished: Any = OmegaConf.to_container(config)
     ours: Any = OmegaConf.to_container(read_yaml(CONF / "config.yaml"))
     primary = finished | {"defaults": ["hydra/no_logging", "_self_"], "hydra": ours["hydra"]}
-    ConfigStore.instance().store("_resumed_", primary)
+    ConfigStore.instance().store("_resumed_", primary, **FOR_STORE)
     return "_resumed_"
 
 
@@ -63,7 +64,7 @@ def is_hydras(override: Override) -> bool:
 def _options(picks: Sequence[Override], callbacks: Sequence[str]) -> Config:
     """With nothing else, and unresolved. An option may override a group before it, so all are listed."""
     groups = dict.fromkeys(("augment", "loss", *GROUPS, "callbacks"))
-    ConfigStore.instance().store("_options_", {"defaults": [{group: None} for group in groups]})
+    ConfigStore.instance().store("_options_", {"defaults": [{group: None} for group in groups]}, **FOR_STORE)
     named = [parse(f"callbacks=[{','.join(dict.fromkeys(callbacks))}]")] if callbacks else []
     options: Any = OmegaConf.to_container(compose([*picks, *named], "_options_"))
     return dict(options)
