@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import resource
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -34,6 +35,7 @@ class Container:
 
     slowness = ""
     """Why it is slow to read at random, if it is."""
+    _threads_share_files = False
 
     def __init__(self, path: str | Path, lease: Lease | None = None) -> None:
         """`lease` keeps the copy in the cache that it is read from."""
@@ -67,13 +69,14 @@ class Container:
         return b"%d %d\0" % (self.size, row)
 
     def opened(self, open_it: Callable[..., T], *arguments: Any) -> T:
-        """This process's own, since a fork would share the position in the file."""
-        found: T = _opened(os.getpid(), self.stamp, open_it, *arguments)
+        """This thread's own, since another, or a fork, would share the position in the file."""
+        owner = os.getpid() if self._threads_share_files else threading.get_native_id()
+        found: T = _opened(owner, self.stamp, open_it, *arguments)
         return found
 
 
 @lru_cache(_MOST_OPEN_FILES)
-def _opened(_process: int, _stamp: str, open_it: Callable[..., Any], *arguments: Any) -> Any:
+def _opened(_owner: int, _stamp: str, open_it: Callable[..., Any], *arguments: Any) -> Any:
     return open_it(*arguments)
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import kit
@@ -12,7 +13,7 @@ import torch
 from harness import QUIET, examples
 
 from ddp_suite import UserError
-from ddp_suite.data import Sample, SampleTable
+from ddp_suite.data import Container, Sample, SampleTable
 from ddp_suite.data.readers.settle import settle
 
 JOB = [
@@ -86,3 +87,10 @@ def test_labels_as_libraries_give_them(labels, classes):
 def test_a_group_is_one_however_it_is_spelt():
     source = settle(SampleTable([Sample("1.png", "a", group="P1"), Sample("2.png", "b", group="p1")]))
     assert len(set(source.groups)) == 1
+
+
+def test_threads_do_not_share_what_a_container_has_opened():
+    container = Container(__file__)
+    own = container.opened(object)
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(container.opened, object).result() is not own is container.opened(object)

@@ -171,7 +171,7 @@ def test_help_lists_groups_and_examples_without_torch(shell):
 
 
 def test_windows_is_refused_in_words(shell):
-    code = f"import runpy, sys; sys.platform = 'win32'; runpy.run_path('{REPOSITORY}/train.py')"
+    code = f"import runpy, shutil, sys; sys.platform = 'win32'; runpy.run_path('{REPOSITORY}/train.py')"
     assert (
         shell.spawn(sys.executable, "-c", code).wait(1).output.startswith("ddp-suite does not run on Windows")
     )

@@ -83,6 +83,8 @@ class Tar(Members):
 class _Zip(Members):
     """A member's start is its number in the zip's directory."""
 
+    _threads_share_files = True
+
     def read(self, row: int) -> bytes:
         if self.size_of(row) > MOST_IMAGE_BYTES:
             raise ValueError("it is larger than 1 GiB")

@@ -170,6 +170,8 @@ def _has_images_first(shape: tuple[int, ...], counts: set[int]) -> bool:
 
 
 class ArrayRows(Container):
+    _threads_share_files = True
+
     def __init__(self, array: Array, channel_axis: str | None, cache: Cache) -> None:
         super().__init__(array.path, cache.lease)
         self.choose(f"{array.key} {channel_axis}")

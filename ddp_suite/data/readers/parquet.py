@@ -108,6 +108,8 @@ def _leaf(column: Any) -> Any:
 class _Column(Container):
     """Read a row group at a time. If those are large, the images are read from a copy in the cache."""
 
+    _threads_share_files = True
+
     def __init__(self, path: Path, file: Any, column: str, cache: Cache) -> None:
         super().__init__(path, cache.lease)
         self.choose(column)

@@ -16,12 +16,12 @@ from omegaconf import DictConfig, OmegaConf
 from ddp_suite.errors import UserError
 from ddp_suite.jobs.commands.single import SingleRun
 from ddp_suite.jobs.commands.sweep import Sweep, SweepStopped, sweeper_of
-from ddp_suite.jobs.config.arguments import Arguments, quote, text_of
+from ddp_suite.jobs.config.arguments import Arguments, parse, quote, text_of
 from ddp_suite.jobs.config.composing import read_arguments
 from ddp_suite.jobs.config.resolving import finish_composing
 from ddp_suite.jobs.config.search_path import CONF, compose
 from ddp_suite.jobs.config.stored import escaped
-from ddp_suite.jobs.hydra_versions import FOR_MAIN
+from ddp_suite.jobs.hydra_versions import FOR_MAIN, for_a_grid
 from ddp_suite.jobs.process import Process
 
 
@@ -44,6 +44,9 @@ def train(typed: list[str], process: Process) -> int:
         jobs = _sweep_class(first)(folder, first, arguments, process) if is_sweep else single
         if isinstance(jobs, Sweep) and process.placement.is_leader:
             held.enter_context(jobs.holding_its_folder())
+        if is_sweep and sweeper_of(first) == "grid":
+            overrides = [parse(text) for each in arguments.overrides for text in for_a_grid(each)]
+            arguments = replace(arguments, overrides=overrides)
         try:
             with suppress(SweepStopped), _as_command_line(arguments, f"{key}={quote(escaped(str(folder)))}"):
                 under_hydra(jobs.run)()
