@@ -33,6 +33,8 @@ trainer:
   micro_batch_size: null
   eval_batch_size: null
   clip_grad_norm: null
+  time_budget: null
+  step_budget: null
   time_limit: null
   checkpoint_every_steps: null
   checkpoint_every_minutes: 10
@@ -52,6 +54,7 @@ backend:
   init_method: env://
   deterministic: false
   compile: false
+  checkpoint_activations: false
   sync_batchnorm: false
   channels_last: true
   cpu_tuning: true

@@ -19,7 +19,7 @@ from ddp_suite.launch.importing import importing_for_good
 from ddp_suite.runs.config import GROUPS
 from ddp_suite.runs.credentials import hide_credentials
 from ddp_suite.runs.environment import installed_version
-from ddp_suite.runs.logs import log, log_to_console
+from ddp_suite.runs.logs import columns, log, log_to_console
 
 
 class _Command(NamedTuple):
@@ -78,35 +78,51 @@ _COMMANDS = {
     ),
     "doctor": _Command("", "say which backends work here, and what the others lack"),
 }
-_EXAMPLES = """\
-Examples:
-  python train.py                                                  digits, offline, in seconds
-  python train.py backend=xpu_ccl model=resnet50 dataset=cifar10
-  python train.py dataset=folder dataset.root=~/photos trainer.epochs=30 trainer.batch_size=64
-  python train.py --multirun model=resnet9,resnet18 optimizer.lr=0.01,0.1
-  python train.py resume=outputs/RUN
-  torchrun --nproc-per-node 2 train.py model=resnet18
-
-`--cfg job` prints every key with its value; docs/configuration.md explains them."""
+_EXAMPLES = {
+    "train": """\
+python train.py                  # digits, offline, in seconds
+python train.py backend=xpu_ccl model=resnet50 dataset=cifar10
+python train.py dataset=folder dataset.root=~/photos trainer.time_budget=10m
+python train.py --multirun model=resnet9,resnet18 optimizer.lr=0.01,0.1
+python train.py resume=outputs/RUN
+torchrun --nproc-per-node 2 train.py model=resnet18""",
+    "prepare": "ddp-suite prepare dataset=folder dataset.root=photos",
+    "audit": "ddp-suite audit dataset.root=photos output=audit",
+    "evaluate": "ddp-suite evaluate checkpoint=outputs/RUN split=val",
+    "predict": "ddp-suite predict checkpoint=outputs/RUN input=photos output=labels.csv",
+    "export": "ddp-suite export checkpoint=outputs/RUN output=model.onnx",
+    "bench": "ddp-suite bench loader dataset=folder dataset.root=photos model=resnet18",
+    "verify": "ddp-suite verify model=resnet18 backend.precision=bf16",
+    "report": "ddp-suite report outputs/RUN multirun/SWEEP output=report",
+    "upload": "ddp-suite upload outputs/RUN mlflow.tracking_uri=sqlite:///mlflow.db",
+    "doctor": "ddp-suite doctor",
+}
 
 
 def _help(command: str | None) -> str:
+    def fill(text: str, title: str = "") -> str:
+        indent = " " * len(title)
+        return textwrap.fill(
+            text, columns(), initial_indent=title, subsequent_indent=indent, break_on_hyphens=False
+        )
+
     if command is None:
-        listed = "\n".join(f"  {name:<9} {entry.purpose}" for name, entry in _COMMANDS.items())
+        listed = "\n".join(fill(entry.purpose, f"  {name:<10}") for name, entry in _COMMANDS.items())
         return f"Usage: ddp-suite COMMAND [--help]\n\n{listed}"
     usage, purpose, *_ = _COMMANDS[command]
-    text = f"Usage: ddp-suite {command} {usage}\n\n{purpose[0].upper()}{purpose[1:]}."
-    if command not in ("train", "prepare", "audit", "bench", "verify"):
-        return text
-    groups = (
-        textwrap.fill(
-            ", ".join(options(group)), 100, initial_indent=f"  {group:<11}", subsequent_indent=" " * 13
+    parts = [fill(f"ddp-suite {command} {usage}", "Usage: "), fill(f"{purpose[0].upper()}{purpose[1:]}.")]
+    if command in ("train", "prepare", "audit", "bench", "verify"):
+        groups = (
+            fill(", ".join(options(group)), f"  {group:<11}")
+            for group in (*GROUPS, "callbacks", "experiment")
         )
-        for group in (*GROUPS, "callbacks", "experiment")
-    )
-    return "\n".join(
-        [text, "\nPick options with GROUP=OPTION, and set any key with KEY=VALUE:", *groups, "", _EXAMPLES]
-    )
+        parts.append("\n".join(["Pick options with GROUP=OPTION, and set any key with KEY=VALUE:", *groups]))
+    parts.append(f"For example:\n{textwrap.indent(_EXAMPLES[command], '  ')}")
+    if command == "train":
+        parts.append(
+            fill("`--cfg job` prints every key with its value; docs/configuration.md explains them.")
+        )
+    return "\n\n".join(parts)
 
 
 def _command(arguments: list[str]) -> tuple[str | None, list[str]]:

@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import resource
 import time
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from kit import PlainNet
 from torch import nn
 from torch.nn import functional
 
+from ddp_suite.backends import CpuGloo
 from ddp_suite.backends.collectives import Collectives
 from ddp_suite.callbacks import Callback
 from ddp_suite.data import CropFlip
@@ -70,6 +72,19 @@ def narrow_normed_net():
     return nn.Sequential(
         nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.Dropout(0.2), nn.Flatten(), nn.Linear(8 * 26**2, 10)
     )
+
+
+def hungry_net():
+    """Few weights, and 256 KiB in each of an image's maps."""
+    layers = [nn.Upsample(64), nn.Conv2d(3, 16, 1), nn.Tanh(), nn.Conv2d(16, 16, 1), nn.Tanh()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 3))
+
+
+def with_little_memory(**settings):
+    """As under `ulimit -v`, with 400 MiB to spare."""
+    most = resource.getrlimit(resource.RLIMIT_AS)[1]
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 400 * 2**20, most))
+    return CpuGloo(**settings)
 
 
 def on_two_sockets(kind, **settings):

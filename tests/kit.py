@@ -101,6 +101,14 @@ class PlainNet(nn.Sequential):
         return os.environ.get("KIT_UNDECAYED", "").split()
 
 
+class SlowUntilResumed(PlainNet):
+    """So that a budget which no busy machine would use up comes to few steps."""
+
+    def forward(self, images):
+        time.sleep(0 if Path("troubled").exists() else 0.15)
+        return super().forward(images)
+
+
 class MeanColour(nn.Sequential):
     def __init__(self, num_classes=3):
         super().__init__(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, num_classes))

@@ -1,7 +1,11 @@
 """Training from code: objects in place of a config, in the calling process."""
 
+import builtins
 import copy
 import inspect
+import itertools
+import signal
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -39,7 +43,7 @@ from ddp_suite.runs.config import Config
 from ddp_suite.runs.credentials import concealed
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.job import Job, Start
-from ddp_suite.runs.logs import JobLog
+from ddp_suite.runs.logs import JobLog, log, log_to_console
 from ddp_suite.runs.outcome import Outcome
 from ddp_suite.runs.records import Result
 from ddp_suite.tasks import Classification, Metric, Task
@@ -169,16 +173,36 @@ def fit(
     typed = frozenset(f"dataset.{key}" for key in dataset or ())
     job = Job(_without_secrets(config), run, "ddp_suite.fit", start, typed=typed, started=started)
     with closing(process), _keeping_torchs_settings():
+        if _is_interactive() and not resume and process.placement.world_size == 1:
+            _move_aside(run)
         job = agree_on(job, process)
         runner = _FitRunner(job, process, backend, data_builder, build)
         outcome = run_rank(job, lambda *_: runner, process)
-    if outcome.status == "interrupted":
+    is_out_of_time = outcome.status == "interrupted" and outcome.signal == signal.SIGALRM
+    if outcome.status == "interrupted" and not (is_out_of_time and _is_interactive()):
         raise SystemExit(outcome.exit_status)
-    if not outcome.is_finished:
+    if not (outcome.is_finished or is_out_of_time):
         raise outcome.as_error()
+    if not runner.best:  # A probe was stopped.
+        return runner.result
     model.eval().load_state_dict(runner.best["model"])
     load_task(task, runner.best)
     return runner.result
+
+
+def _is_interactive() -> bool:
+    """At a prompt or in a notebook, where no batch system waits for an exit status."""
+    return hasattr(sys, "ps1") or hasattr(builtins, "__IPYTHON__")
+
+
+def _move_aside(run: RunFolder) -> None:
+    """So that a cell can be run again."""
+    if run.holds_run() and not Path.cwd().is_relative_to(run.path):
+        names = (run.path.with_name(f"{run.path.name}.{number}") for number in itertools.count(1))
+        with run.locked():
+            earlier = run.path.rename(next(name for name in names if not name.exists()))
+        log_to_console()
+        log.warning("The earlier run is now in %s.", earlier)
 
 
 def _without_secrets(config: Config) -> Config:
@@ -217,7 +241,7 @@ class _FitRunner(TrainRunner):
             with runtime.watchdog.during("waiting for MLflow", Sign.NONE):
                 finish_tracking(self._process.sender, [job.folder], destination)
             result = job.folder.read_result()
-            if outcome.is_finished:
+            if outcome.is_finished or (outcome.signal == signal.SIGALRM and result["steps"]):
                 best = load_checkpoint(find_checkpoint(job.folder.path))
         self.result, self.best = runtime.world.broadcast((result, best))
         return outcome

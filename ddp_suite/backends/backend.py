@@ -45,6 +45,7 @@ class Backend:
     init_method: str = "env://"
     deterministic: bool = False
     compile: bool | CompileMode = False
+    checkpoint_activations: bool = False
     sync_batchnorm: bool = False
     channels_last: bool = True
     cpu_tuning: bool = True
@@ -186,6 +187,7 @@ class Backend:
             raise UserError("This GPU has no float64, which fp16 loss scaling needs. Use bf16 or fp32.")
         runtime.channels_last = self.channels_last
         runtime.compile = "default" if self.compile is True else self.compile or None
+        runtime.checkpoint_activations = self.checkpoint_activations
         runtime.sync_batchnorm = self.sync_batchnorm
         if self.cpu_tuning and not runtime.is_accelerator:
             keep_freed_memory()

@@ -11,7 +11,8 @@ import torch
 
 from ddp_suite.errors import UserError
 from ddp_suite.launch import cores, numa
-from ddp_suite.launch.placement import OWN, Placement, has_started_mpi
+from ddp_suite.launch.host_memory import free_host_memory
+from ddp_suite.launch.placement import BY_HAND, OWN, Placement, has_started_mpi
 from ddp_suite.runs.environment import processor_name
 
 
@@ -20,6 +21,8 @@ class Hardware:
 
     least_intensity_for_16_bits = 0
     """In multiplications for each value that a model's layers give."""
+    usable_share = 0.8
+    """Of the free memory, for tensors. The rest goes to workspaces and to gaps between blocks."""
 
     @property
     def multiplies_in_tf32(self) -> bool:
@@ -75,6 +78,10 @@ class Hardware:
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)  # torch.manual_seed costs more than a small step.
 
+    def free_memory(self, device: torch.device, placement: Placement) -> int:
+        """The bytes that this rank may still take."""
+        raise NotImplementedError
+
     def peak_memory(self, device: torch.device) -> int:
         """In bytes, since the last call or longer."""
         raise NotImplementedError
@@ -84,6 +91,7 @@ class Cpu(Hardware):
     """Its ranks may outnumber its cores."""
 
     least_intensity_for_16_bits = 80  # bf16 speeds up long products, and slows most other kernels down.
+    usable_share = 0.6  # glibc leaves larger gaps.
 
     def default_ranks(self, placement: Placement) -> int:
         return max(cores.socket_count(), min(2, cores.core_count()))
@@ -103,6 +111,9 @@ class Cpu(Hardware):
         cpuinfo = Path("/proc/cpuinfo")
         flags = set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
         return bool(flags & {"avx512_bf16", "amx_bf16", "bf16"})
+
+    def free_memory(self, device: torch.device, placement: Placement) -> int:
+        return free_host_memory(placement.local_size * placement.share[1])
 
     def peak_memory(self, device: torch.device) -> int:
         """Less the pages of files: libraries and the cache are shared, and a fork touches fewer of them."""
@@ -146,7 +157,7 @@ class Gpu(Hardware):
         count = len(self._own_indices(placement))
         # A launcher may show each rank only its own devices. Their identities then tell.
         is_masked = placement.launcher != OWN and any(map(os.environ.get, self.visibility_variables))
-        if placement.local_size > count and not is_masked:
+        if placement.local_size > count and not (is_masked or placement.launcher == BY_HAND):
             raise UserError(
                 f"{placement.local_size} ranks on this host need a GPU each, but it has {count}. "
                 "Lower backend.nproc, or the launcher's ranks per host."
@@ -179,6 +190,10 @@ class Gpu(Hardware):
         super().seed(seed)
         self.module.manual_seed(seed)
 
+    def free_memory(self, device: torch.device, placement: Placement) -> int:
+        cached = self.module.memory_reserved(device) - self.module.memory_allocated(device)
+        return int(self.module.mem_get_info(device)[0] + cached)
+
     def peak_memory(self, device: torch.device) -> int:
         peak = int(self.module.max_memory_allocated(device))
         self.module.reset_peak_memory_stats()
@@ -206,7 +221,7 @@ class Cuda(Gpu):
         if deterministic:  # cuBLAS reads this when it starts.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.backends.cudnn.benchmark = not deterministic
-        if self.multiplies_in_tf32:
+        if self.multiplies_in_tf32 and getattr(torch.backends.cuda.matmul, "fp32_precision", "") != "ieee":
             torch.backends.cuda.matmul.allow_tf32 = True
         return super().select(placement, deterministic)
 

@@ -15,6 +15,7 @@ from ddp_suite.backends.collectives import Collectives, new_cpu_group
 from ddp_suite.backends.cpu_tuning import MatmulConv2d, use_matmul_convolutions
 from ddp_suite.backends.devices import Cpu, Hardware
 from ddp_suite.backends.intel import IPEX
+from ddp_suite.backends.recomputing import checkpoint_blocks
 from ddp_suite.backends.shared_memory import SharedMemoryCollectives
 from ddp_suite.backends.sync_batchnorm import synchronise_batch_norms
 from ddp_suite.backends.transfers import packs, unpacked
@@ -42,6 +43,7 @@ class Runtime:
     ipex: bool = False
     compile: str | None = None
     """torch.compile's mode."""
+    checkpoint_activations: bool = False
     sync_batchnorm: bool = False
 
     @property
@@ -129,7 +131,12 @@ class Runtime:
         if self.is_accelerator and torch.are_deterministic_algorithms_enabled():
             for pool in (pool for pool in model.modules() if type(pool) is nn.AdaptiveAvgPool2d):
                 pool.__class__ = _DeterministicAvgPool
+        if self.checkpoint_activations:
+            checkpoint_blocks(model)
         return model
+
+    def for_scoring(self, model: nn.Module) -> nn.Module:
+        return self.place(model).eval().requires_grad_(False)
 
     def optimize(
         self, model: nn.Module, optimizer: torch.optim.Optimizer
@@ -161,6 +168,9 @@ class Runtime:
             self.collectives.broadcast(flat.view(torch.uint8))
             targets = [tensors[position] for position in positions]
             torch._foreach_copy_(targets, unpacked(flat, targets))
+
+    def free_memory(self) -> int:
+        return self.hardware.free_memory(self.device, self.world.placement)
 
     def peak_memory_mib(self) -> float:
         return self.hardware.peak_memory(self.device) / 2**20

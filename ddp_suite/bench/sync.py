@@ -47,7 +47,7 @@ def _strategies(components: Components, runtime: Runtime) -> dict[str, GradientS
     ddp = components.sync if isinstance(components.sync, DdpSync) else DdpSync()
     ranks = runtime.world.size
     micro_batches = ddp.micro_batches_per_step(
-        components.order(ranks).batch_size, components.settings.micro_batch_size, ranks
+        components.order(ranks).batch_size, components.settings.largest_pass, ranks
     )
     can_be_exact = 2 * micro_batches <= components.order(ranks).batch_size and not (
         runtime.compile or runtime.sync_batchnorm

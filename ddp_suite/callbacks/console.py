@@ -7,8 +7,8 @@ import time
 from tqdm import tqdm
 
 from ddp_suite.errors import some
-from ddp_suite.reports.scores import describe, headline_metrics
-from ddp_suite.runs.logs import wrapped
+from ddp_suite.reports.scores import describe, headline_metrics, is_percentage
+from ddp_suite.runs.logs import columns, wrapped
 from ddp_suite.runs.records import Metrics, Record, Result, main_metric
 from ddp_suite.training import Callback, Trainer
 from ddp_suite.training.callback import passive
@@ -16,12 +16,15 @@ from ddp_suite.training.predictions import never_predicted
 
 log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 30
+_NARROWEST = 7
+_BEST = " (best)"
 
 
 class Console(Callback):
     def on_start(self, trainer: Trainer) -> None:
         self._last_line = time.monotonic()
         self._shown: Metrics = {}
+        self._table: _EpochTable | None = None
         self._bar = tqdm(
             total=trainer.total_steps,
             initial=trainer.step,
@@ -49,18 +52,20 @@ class Console(Callback):
     @passive
     def on_record(self, trainer: Trainer, record: Record) -> None:
         if record["kind"] == "epoch" and trainer.total_steps:
-            self._say(_epoch_line(trainer, record))
+            # With trainer.eval_every_epochs, the first record may not show that test is scored.
+            if not self._table or self._table.lacks_test_of(record):
+                self._table = _EpochTable(trainer, record)
+                self._say(self._table.header)
+            figures = record["metrics"] | {"images/s": trainer.running["images_per_second"]}
+            self._say(self._table.line(record, figures, is_best=trainer.best_step == record["step"]))
 
     def on_end(self, trainer: Trainer, result: Result) -> None:
         self._bar.close()
         if trainer.total_steps:
-            log.info(
-                "Time in steps: data %.1f s, compute %.1f s, sync %.1f s (issuing %.1f s, waiting %.1f s)",
-                *(
-                    result["seconds"][phase]
-                    for phase in ("data", "compute", "sync", "sync_issue", "sync_wait")
-                ),
-            )
+            seconds = result["seconds"]
+            parts = [f"{phase} {seconds[phase]:.1f} s" for phase in ("data", "compute", "sync")]
+            parts[-1] += f" (issuing {seconds['sync_issue']:.1f} s, waiting {seconds['sync_wait']:.1f} s)"
+            log.info("%s", wrapped("Time in steps: ", parts, ", "))
         if len(ranks := result.get("ranks", [])) > 1:
             log.info(
                 "%s", wrapped("Ranks in the last epoch: ", _describe_ranks(ranks, main_metric(result)), "; ")
@@ -74,36 +79,51 @@ class Console(Callback):
         log.info("%s", line)
 
 
-def _epoch_line(trainer: Trainer, record: Record) -> str:
-    """What does not fit the line is left out, the least needed first."""
-    metrics = record["metrics"]
-    headlines = headline_metrics(trainer.result)
-    monitor = trainer.result.get("monitor") or ""
-    needed = {
-        "train_loss",
-        monitor,
-        *(f"{split}_{name}" for split in ("val", "test") for name in headlines[-1:]),
-    }
-    spare = [f"{split}_{name}" for split in ("train", "test", "val") for name in (*headlines, "loss")]
-    spare = [key for key in spare if key not in needed]
-    is_best = trainer.best_step == record["step"]
-    speed = trainer.running["images_per_second"]
-    start = "Probe" if record.get("probed") else "Before training"
-    title = f"Epoch {record['epoch']}/{trainer.total_epochs}" if record["epoch"] else start
-    for left_out in range(len(spare) + 1):
-        shown = {key: value for key, value in metrics.items() if key not in spare[:left_out]}
-        scores = {
-            split: describe(shown, ["loss", *headlines], f"{split}_") for split in ("train", "val", "test")
+class _EpochTable:
+    """Its columns are chosen once. What does not fit the terminal is left out, the least needed first."""
+
+    def __init__(self, trainer: Trainer, first: Record) -> None:
+        result = trainer.result
+        self._epochs = trainer.total_epochs
+        self._title_width = len(f"Epoch {self._epochs}/{self._epochs}")
+        headlines = headline_metrics(result)
+        splits = ["val"] if "val" in result["image_counts"] else []
+        self._has_test = "test_loss" in first["metrics"]
+        splits += ["test"] if self._has_test else []
+        trained = [name for name in headlines if name in trainer.task.training_metrics]
+        self._keys = ["lr", *(f"train_{name}" for name in ("loss", *trained))]
+        self._keys += [f"{split}_{name}" for split in splits for name in ("loss", *headlines)]
+        self._keys.append("images/s")
+        needed = {
+            "train_loss",
+            result["monitor"],
+            *(f"{s}_{name}" for s in splits for name in headlines[-1:]),
         }
-        parts = [f"lr {metrics['lr']:.2g}"] if "lr" in metrics else []
-        for split, text in scores.items():
-            if text:
-                mark = " (best)" if is_best and monitor and monitor.startswith(split) else ""
-                parts.append(f"{split} {text}{mark}")
-        line = wrapped(f"{title}: ", [*parts, *([f"{speed:,.0f} images/s"] if speed else [])], " | ")
-        if "\n" not in line:
-            break
-    return line
+        spare = [f"{split}_{name}" for split in ("train", "test", "val") for name in (*headlines, "loss")]
+        for key in (key for key in (*spare, "lr", "images/s") if key in self._keys and key not in needed):
+            if len(self.header) + len(_BEST) > columns():
+                self._keys.remove(key)
+
+    @property
+    def header(self) -> str:
+        return self._join("", {key: key.replace("_", " ", 1) for key in self._keys})
+
+    def lacks_test_of(self, record: Record) -> bool:
+        return "test_loss" in record["metrics"] and not self._has_test
+
+    def line(self, record: Record, figures: Metrics, is_best: bool) -> str:
+        start = "Probe" if record.get("probed") else "Start"
+        title = f"Epoch {record['epoch']}/{self._epochs}" if record["epoch"] else start
+        return self._join(title, {key: _cell(key, figures.get(key)) for key in self._keys}) + _BEST * is_best
+
+    def _join(self, title: str, cells: dict[str, str]) -> str:
+        padded = (cell.rjust(max(len(key), _NARROWEST)) for key, cell in cells.items())
+        return "  ".join([title.ljust(self._title_width), *padded])
+
+
+def _cell(key: str, value: float | None) -> str:
+    style = {"lr": ".2g", "images/s": ",.0f"}.get(key, ".2%" if is_percentage(key) else ".4f")
+    return "-" if value is None else format(value, style)
 
 
 def _describe_ranks(ranks: list[Metrics], metric: str) -> list[str]:

@@ -96,7 +96,7 @@ class SpanReader:
         if self._descriptor:
             return os.pread(self._descriptor, size, start)
         with self._path.open("rb", buffering=0) as file:
-            with suppress(OSError):  # With none to spare, it is opened anew each time.
+            with suppress(OSError, ValueError):  # With none to spare, it is opened anew each time.
                 self._descriptor = _spare_descriptor(file.fileno())
                 weakref.finalize(self, os.close, self._descriptor)
             return os.pread(file.fileno(), size, start)

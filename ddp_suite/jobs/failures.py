@@ -22,11 +22,12 @@ _UNBLOCKING_SECONDS = 2
 _REPORT_SECONDS = 5
 _PATIENCE_SECONDS = 0.5  # For the rank that failed first to say why.
 # torch raises RuntimeError for all of these, so only its wording tells them apart.
+OUT_OF_MEMORY = JobError(
+    "Out of memory. Lower trainer.micro_batch_size or set it to auto (the global batch stays the same; under "
+    "sync=exact, raise sync.shards), or trainer.eval_batch_size if it happened in evaluation."
+)
 _KNOWN_CAUSES = {
-    r"out of memory|can't allocate memory|MemoryError|OUT_OF_(DEVICE|HOST)_MEMORY": JobError(
-        "Out of memory. Lower trainer.micro_batch_size (the global batch stays the same; under sync=exact, "
-        "raise sync.shards), or trainer.eval_batch_size if it happened in evaluation."
-    ),
+    r"out of memory|can't allocate memory|MemoryError|OUT_OF_(DEVICE|HOST)_MEMORY": OUT_OF_MEMORY,
     r"does not have a deterministic implementation": JobError(
         "This model needs an operator with no deterministic kernel on this device, so it cannot run with "
         "backend.deterministic=true or sync=exact."
@@ -42,7 +43,8 @@ _CAUSES_BETWEEN_RANKS = {
     r"Timed out waiting|wait timeout|collective operation timeout": JobError(
         "Another rank did not answer within backend.timeout. It may hang, or need a longer time-out."
     ),
-    r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Read error)|DistNetworkError": LostContact(),
+    r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Read error)|DistNetworkError"
+    r"|remote process exited": LostContact(),
 }
 
 
@@ -51,12 +53,12 @@ def outcome_of(error: BaseException, rank: int | None) -> Outcome:
     where = "" if rank is None else f"Rank {rank}: "
     if isinstance(error, JobError):
         return replace(Outcome.of_error(error), error=f"{where if rank else ''}{error}")
-    if cause := _known_cause(error, rank):
+    if cause := known_cause(error, rank):
         return Outcome("failed", f"{where}{cause}\n({str(error).strip()[:300]}){_place_in_users_code(error)}")
     return Outcome("failed", where + "".join(traceback.format_exception(error)).rstrip())
 
 
-def _known_cause(error: BaseException, rank: int | None) -> JobError | None:
+def known_cause(error: BaseException, rank: int | None) -> JobError | None:
     if not isinstance(error, RuntimeError | MemoryError):
         return error if isinstance(error, JobError) else None
     causes = dict(_KNOWN_CAUSES)
@@ -98,7 +100,7 @@ class FailureGuard:
         own = outcome_of(error, self._rank)
         if not rendezvous or self.failure:
             return self._report(own)
-        patience = _PATIENCE_SECONDS if isinstance(_known_cause(error, self._rank), LostContact) else 0
+        patience = _PATIENCE_SECONDS if isinstance(known_cause(error, self._rank), LostContact) else 0
         with self._giving_up_after(patience + _REPORT_SECONDS, own):  # The store may be frozen.
             first = Outcome.from_json(rendezvous.first_failure(own.to_json(), patience))
             is_heard = rendezvous.placement.is_leader or rendezvous.wait_until_reported(_REPORT_SECONDS - 1)

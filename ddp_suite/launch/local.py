@@ -197,7 +197,9 @@ def _frozen_for(timeout: float) -> str:
 def _describe_exit(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
-    memory = " (if nobody sent it, memory ran out: lower trainer.micro_batch_size or loader.workers)"
+    memory = (
+        " (if nobody sent it, memory ran out: try trainer.micro_batch_size=auto, or fewer loader.workers)"
+    )
     return f"was killed by {signal.Signals(-status).name}{memory if -status == signal.SIGKILL else ''}"
 
 

@@ -11,8 +11,8 @@ from typing import Any
 from ddp_suite.errors import UserError, install_hint
 
 OWN = "ddp-suite"
-BY_HAND = "RANK and WORLD_SIZE"
-"""With no launcher behind them: set by a Kubernetes operator, or by a script."""
+BY_HAND = "a script"
+"""Or a Kubernetes operator: whatever has set RANK and WORLD_SIZE with no launcher behind it."""
 
 # Variables for rank, world size, local rank and local size. Launchers nest, so the innermost is first.
 _TORCHRUN = {"torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")}
@@ -27,7 +27,7 @@ _SUBMITIT = {
     "submitit": tuple(f"SUBMITIT_LOCAL_{part}" for part in ("GLOBALID", "NTASKS", "LOCALID", "NTASKS"))
 }
 _SLURM = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE")
-_LAUNCHERS = _TORCHRUN | _MPI | _SUBMITIT | {"srun": _SLURM}
+_LAUNCHERS: dict[str, tuple[str, ...]] = _TORCHRUN | _MPI | _SUBMITIT | {"srun": _SLURM}
 _FIRST_RESERVED_SLURM_STEP = 0xFFFFFFF0  # The batch, extern and interactive steps.
 
 
@@ -66,20 +66,17 @@ def detect(environment: Mapping[str, str] = os.environ) -> Placement | None:
     launcher, *outer = found
     names = _LAUNCHERS[launcher]
     if launcher == "torchrun" and "LOCAL_WORLD_SIZE" not in environment:
-        # Not torchrun, but a wrapper script or pyxis's hook. The launcher that it copies knows more.
-        launcher = next((name for name in outer if _is_copied(name, environment)), BY_HAND)
-        names = _LAUNCHERS.get(launcher, names)
-        environment = {names[1]: environment["WORLD_SIZE"], **environment}
+        # Not torchrun, but a wrapper script or pyxis's hook. A launcher of as many ranks knows more.
+        size = environment["WORLD_SIZE"]
+        launcher = next((name for name in outer if environment.get(_LAUNCHERS[name][1]) == size), BY_HAND)
+        theirs = _LAUNCHERS.get(launcher, names)
+        names = "RANK", "WORLD_SIZE", "LOCAL_RANK" if "LOCAL_RANK" in environment else theirs[2], theirs[3]
     placement = _read(launcher, names, environment)
-    # A batch system's only task is a place to start ranks from, as in `srun --pty bash`. So is a lone pod.
-    is_only_task = launcher in (BY_HAND, "srun", "submitit") and placement.world_size == 1
+    # A batch system's only task is a place to start ranks from, as in `srun --pty bash`.
+    # So is a Kubeflow job's only pod, which has a rank but no local rank.
+    is_pod = launcher == BY_HAND and "LOCAL_RANK" not in environment
+    is_only_task = (is_pod or launcher in ("srun", "submitit")) and placement.world_size == 1
     return None if is_only_task else placement
-
-
-def _is_copied(launcher: str, environment: Mapping[str, str]) -> bool:
-    rank, world_size, _, _ = _LAUNCHERS[launcher]
-    size = environment["WORLD_SIZE"]
-    return (environment[rank], environment.get(world_size, size)) == (environment["RANK"], size)
 
 
 def is_leader() -> bool:

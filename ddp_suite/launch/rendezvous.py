@@ -5,6 +5,7 @@ import secrets
 import socket
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -281,11 +282,10 @@ class Rendezvous:
         time.sleep(_POLL_SECONDS)
 
     def _count_local_ranks(self) -> None:
-        """By their numbers, since containers with one rank each may share a host's name."""
+        """Those with different numbers, since containers with one rank each may share a host's name."""
         host = socket.gethostname()
-        sizes: dict[str, int] = {}
-        for theirs, local_rank in self.gather([host, self.placement.local_rank]):
-            sizes[theirs] = max(sizes.get(theirs, 0), local_rank + 1)
+        places = {tuple(place) for place in self.gather([host, self.placement.local_rank])}
+        sizes = Counter(theirs for theirs, _ in places)
         self.placement = replace(self.placement, local_size=self.broadcast(sizes)[host], is_counted=True)
 
     def _choose_interface(self) -> None:

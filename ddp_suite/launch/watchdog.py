@@ -27,6 +27,7 @@ _FOLLOWERS_DELAY = 4  # In looks. Rank 0 knows more, so it speaks first if it ca
 _PLUMBING = {"torch", *sys.stdlib_module_names}
 _DEBUGGING = ("bdb",)
 _LOCKING = ("filelock",)
+_COMPILING = ("compile_fx", "autotune", "coordinate_descent")  # Kernels are tuned at their first launch.
 
 
 class Sign(Enum):
@@ -231,8 +232,10 @@ def _is_in(modules: tuple[str, ...], calls: list[_Call]) -> bool:
 
 
 def _compiles(call: _Call) -> bool:
-    """Not all of inductor's module does: each replay of a CUDA graph passes through it too."""
-    is_inductor = call.module == "torch._inductor.compile_fx" and "compile_fx" in call.function
+    """Not all of inductor does: each replay of a CUDA graph passes through it too."""
+    is_inductor = call.module.startswith("torch._inductor") and any(
+        word in call.function for word in _COMPILING
+    )
     return is_inductor or call.module == "torch._dynamo.convert_frame"
 
 

@@ -75,7 +75,7 @@ def _planned_images(run: RunSummary) -> int:
     if run.result["status"] == "finished" or not run.result.get("steps_per_epoch"):
         return _images(run)
     trainer = run.folder.read_config()["trainer"]
-    steps = trainer["epochs"] * run.result["steps_per_epoch"]
+    steps = run.result.get("step_budget") or trainer["epochs"] * run.result["steps_per_epoch"]
     return _images(run, min(steps, trainer["max_steps"] or steps))
 
 
@@ -98,8 +98,11 @@ def _last_fit(comparison: Comparison, command: SweepCommand) -> Advice:
     if penalty and not best_epoch:  # No epoch has beaten the probe.
         added.insert(0, "adapt=probe")
         removed.append("adapt.")
-    elif stops_early or best_epoch <= config["trainer"]["epochs"] / 2:
+    elif stops_early or best_epoch <= runs[0].result["steps"] / runs[0].result["steps_per_epoch"] / 2:
         added.append(f"trainer.epochs={max(best_epoch, 1)}")
+        added += [
+            f"trainer.{key}=null" for key in ("time_budget", "step_budget") if config["trainer"].get(key)
+        ]
     return Advice(
         text="For the last fit, on train and val together:", command=command.changed(added, removed)
     )

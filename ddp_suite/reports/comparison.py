@@ -134,6 +134,26 @@ class Comparison:
         return judge(self.rows, self.figure, self.margin)
 
     @cached_property
+    def common_score(self) -> float | None:
+        """The best that every scored run has reached after some epoch. None with one row, or no val."""
+        curves = [run.curve(self.figure) for row in self.rows for run in row.scored(self.figure)]
+        if (
+            self.split != "val"
+            or sum(bool(row.scored(self.figure)) for row in self.rows) < 2
+            or not all(curves)
+        ):
+            return None
+        return max((min((score for _, score in curve), key=self.rank) for curve in curves), key=self.rank)
+
+    def seconds_to_common_score(self, run: RunSummary) -> float | None:
+        if self.common_score is None or run.figures.get(self.figure) is None:
+            return None
+        common = self.rank(self.common_score)
+        return next(
+            (seconds for seconds, score in run.curve(self.figure) if self.rank(score) <= common), None
+        )
+
+    @cached_property
     def speeds(self) -> list[Speed | None]:
         return [Speed.of(row) for row in self.rows]
 

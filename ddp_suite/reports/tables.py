@@ -1,5 +1,6 @@
 """A comparison as a table and as summary.csv."""
 
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -47,11 +48,22 @@ def figure_columns(comparison: Comparison) -> dict[str, list[str]]:
         **scores("test"),
         "images/s": [_cell(s.images_per_second, s.spread, whole) if s else "-" for s in comparison.speeds],
         "speed": [comparison.speed_verdict(index) or "-" for index in range(len(rows))],
+        **_time_to_common_score(comparison),
         "seconds to best": [_cell(row.mean("seconds_to_best"), None, "{:,.1f}".format) for row in rows],
         "parameters": [_cell(row.mean("parameters"), None, whole) for row in rows],
         "status": [row.status for row in rows],
     }
     return {header: cells for header, cells in columns.items() if set(cells) != {"-"}}
+
+
+def _time_to_common_score(comparison: Comparison) -> dict[str, list[str]]:
+    """Unlike images a second, this shows a recipe that needs fewer steps."""
+    if comparison.common_score is None:
+        return {}
+    rows = (row.scored(comparison.figure) for row in comparison.rows)
+    times = ([comparison.seconds_to_common_score(run) or 0 for run in runs] for runs in rows)
+    header = f"seconds to {comparison.show(comparison.common_score)}{comparison.unit}"
+    return {header: [f"{statistics.fmean(own):,.1f}" if own else "-" for own in times]}
 
 
 def _when_dropped(comparison: Comparison, row: Row) -> str:
@@ -94,8 +106,9 @@ def write_summary(comparison: Comparison, path: Path) -> None:
             *(run.result["status"], run.result["world_size"], str(run.folder.path)),
             *judged[run.folder],
             *map(run.figures.get, others),
+            *(comparison.common_score, comparison.seconds_to_common_score(run)),
         ]
         for place, run in enumerate(runs, 1)
     )
     header = ["rank", *comparison.keys, *first, "status", "world_size", "folder"]
-    write_csv(path, [[*header, *_CSV_VERDICT, *others], *lines])
+    write_csv(path, [[*header, *_CSV_VERDICT, *others, "common_score", "seconds_to_common_score"], *lines])

@@ -1,6 +1,7 @@
 """One log per job, from rank 0: our lines and the user's, on the console and in train.log."""
 
 import logging
+import shutil
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,7 @@ from tqdm import tqdm
 from ddp_suite.runs.credentials import scrubbed
 
 log = logging.getLogger("ddp_suite")
-COLUMNS = 100
+_MOST_COLUMNS = 100
 _CHATTY_LIBRARIES = (
     "httpcore",
     "httpx",
@@ -24,6 +25,10 @@ _CHATTY_LIBRARIES = (
     "timm",
     "torch",
 )
+
+
+def columns() -> int:
+    return min(shutil.get_terminal_size((_MOST_COLUMNS, 0)).columns, _MOST_COLUMNS)
 
 
 def printable(text: str) -> str:
@@ -43,7 +48,7 @@ def wrapped(title: str, parts: Iterable[str], separator: str) -> str:
     for number, part in enumerate(parts):
         text = printable(part)
         lines[-1] += separator if number else ""
-        if number and len(lines[-1] + text + separator.rstrip()) > COLUMNS:
+        if number and len(lines[-1] + text + separator.rstrip()) > columns():
             lines[-1:] = lines[-1].rstrip(), " " * min(len(title), 12)
         lines[-1] += text
     return "\n".join(lines)

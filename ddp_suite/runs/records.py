@@ -60,6 +60,7 @@ class Result(TypedDict, total=False):
     backend: BackendUsed | None
     steps: int
     steps_per_epoch: int
+    step_budget: int
     checkpoint_step: int | None
     resumed_at_steps: list[int]
     restarts: int

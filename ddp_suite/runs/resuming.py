@@ -16,7 +16,7 @@ from ddp_suite.runs.keys import Trait, keys_with
 from ddp_suite.runs.logs import log
 from ddp_suite.runs.records import Result, pause_key
 
-_LENGTH = ("trainer.epochs", "trainer.max_steps")
+_LENGTH = ("trainer.epochs", "trainer.max_steps", "trainer.time_budget", "trainer.step_budget")
 
 
 def claim(job: Job) -> Job:
@@ -138,9 +138,17 @@ def _refuse_changes(stored: Config, config: Config, earlier: Result) -> None:
             f"Cannot resume with settings that the saved state does not fit: {listed}. "
             "To go on from these weights with other settings, start a new run with weights=RUN_DIR."
         )
-    done = {"epochs": -(-earlier["steps"] // earlier["steps_per_epoch"]), "max_steps": earlier["steps"]}
+    trainer = config["trainer"]
+    if trainer.get("time_budget") not in (None, stored["trainer"].get("time_budget")):
+        raise UserError(
+            "Cannot resume with another trainer.time_budget: the run's steps were planned when it began. "
+            "For another length, add trainer.time_budget=null and trainer.step_budget=N."
+        )
+    done = dict.fromkeys(("max_steps", "step_budget"), earlier["steps"])
+    if not (trainer.get("time_budget") or trainer.get("step_budget")):
+        done["epochs"] = -(-earlier["steps"] // earlier["steps_per_epoch"])
     for key, count in done.items():
-        if isinstance(wanted := config["trainer"].get(key), int) and wanted < count:
+        if isinstance(wanted := trainer.get(key), int) and wanted < count:
             raise UserError(
                 f"Cannot resume with trainer.{key}={wanted}: the run has already reached {count}."
             )

@@ -43,6 +43,7 @@ def register(client: MlflowClient, name: str, run_id: str, model_id: str) -> Non
     except MlflowException as error:
         if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
             raise
+    set_tracking_uri(client.tracking_uri)  # The registry looks the model up through the global one.
     # Databricks stores the path of the model's files as the source.
     if not any(model_id in source for source in _sources(client, name)):
         client.create_model_version(name, f"models:/{model_id}", run_id, model_id=model_id)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ddp_suite.backends import Backend
+from ddp_suite.backends.recomputing import checkpoint_blocks
 from ddp_suite.backends.runtime import Runtime
 from ddp_suite.backends.sync_batchnorm import synchronised_classes
 from ddp_suite.checking import settings
@@ -129,7 +130,10 @@ class Components:
 
     def micro_batches_per_step(self, ranks: int) -> int:
         batch_size = self.order(ranks).batch_size
-        return self.sync.micro_batches_per_step(batch_size, self.settings.micro_batch_size, ranks)
+        return self.sync.micro_batches_per_step(batch_size, self.settings.largest_pass, ranks)
+
+    def micro_batch_size(self, ranks: int) -> int:
+        return -(-self.order(ranks).batch_size // self.micro_batches_per_step(ranks))
 
     def micro_batches(self, world: World, start: int, stop: int) -> Iterator[MicroBatch]:
         """This rank's, for those steps."""
@@ -149,7 +153,8 @@ class Components:
         return Batch(images, to_device(self.data.splits["train"].labels[:count].copy(), runtime.device))
 
     def build_schedule(self, optimizer: Optimizer, ranks: int) -> Schedule:
-        schedule = Schedule(self.schedule, optimizer, self.settings.epochs, self.order(ranks).steps_per_epoch)
+        length = self.settings.epochs, self.order(ranks).steps_per_epoch, self.settings.step_budget
+        schedule = Schedule(self.schedule, optimizer, *length)
         if schedule.plateau:
             usual = f"val_{self.task.main_metric}" if schedule.plateau.mode == "max" else "val_loss"
             monitor = self.schedule.monitor or usual
@@ -189,6 +194,11 @@ class Components:
             backend.auto_is_fp32 = job.earlier["backend"]["precision"] == "fp32"
         if backend.sync_batchnorm and ranks > 1:
             synchronised_classes(self.model)
+        if backend.checkpoint_activations and not checkpoint_blocks(copy.deepcopy(self.model)):
+            raise UserError(
+                "backend.checkpoint_activations finds no blocks in this model. "
+                "Put them in a Sequential or a ModuleList, or turn it off."
+            )
         if any(True for _ in self.task.parameters()):
             in_working_layout(backend, self._freeze_what_gets_no_gradient)
         if self.settings.eval_split == "test" and "test" not in self.data.splits:

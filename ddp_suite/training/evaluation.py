@@ -148,7 +148,7 @@ class _Thinned:
         """On rank 0, to the temperature that all of them would give."""
         if ranks := world.gather(self._kept.on_host()):
             targets, predictions = _as_tensors(_in_order([(samples, values) for samples, _, values in ranks]))
-            if predictions["probabilities"].isfinite().all():
+            if predictions["probabilities"].sum().isfinite():
                 self._task.calibrate(predictions, targets)
 
 
@@ -232,7 +232,7 @@ class Evaluator:
     def __init__(self, components: Components, runtime: Runtime) -> None:
         self._runtime = runtime
         self._task = components.task
-        self._model = runtime.place(components.plain_model()).eval().requires_grad_(False)
+        self._model = runtime.for_scoring(components.plain_model())
         batch_size = components.settings.evaluation_batch_size(
             components.order(runtime.world.size).batch_size
         )

@@ -45,7 +45,8 @@ class ExactSync(GradientSync):
             raise UserError(f"sync.shards={self.shards} needs a global batch of at least {2 * self.shards}.")
         if micro_batch_size and micro_batch_size * self.shards < batch_size:
             raise UserError(
-                "Under sync=exact a shard is the micro-batch: raise sync.shards to make it smaller."
+                "Under sync=exact a shard is the micro-batch: raise sync.shards to make it smaller. "
+                f"{micro_batch_size} images take sync.shards={-(-batch_size // micro_batch_size)}."
             )
         return self.shards
 

@@ -76,7 +76,7 @@ class Timetable:
 
     @property
     def epochs(self) -> int:
-        return self.settings.epochs if self.takes_steps else 0
+        return self.epoch_of(self._planned_steps)
 
     @property
     def total_steps(self) -> int:
@@ -88,7 +88,8 @@ class Timetable:
 
     @property
     def _planned_steps(self) -> int:
-        return self.epochs * self.steps_per_epoch
+        steps = self.settings.step_budget or self.settings.epochs * self.steps_per_epoch
+        return steps if self.takes_steps else 0
 
     def epoch_of(self, step: int) -> int:
         return -(-step // self.steps_per_epoch)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
@@ -95,11 +96,17 @@ class ScheduleSettings:
 
 
 class Schedule:
-    """A warm-up, then one of our curves or any torch scheduler."""
+    """A warm-up, then one of our curves or any torch scheduler. `steps` stretches all of it."""
 
     def __init__(
-        self, settings: ScheduleSettings, optimizer: Optimizer, epochs: int, steps_per_epoch: int
+        self,
+        settings: ScheduleSettings,
+        optimizer: Optimizer,
+        epochs: int,
+        steps_per_epoch: int,
+        steps: int | None = None,
     ) -> None:
+        self._pace = Fraction(epochs * steps_per_epoch, steps or epochs * steps_per_epoch)
         self._settings = settings
         self._optimizer = optimizer
         self._base_rates = [float(group["lr"]) for group in optimizer.param_groups]
@@ -107,7 +114,7 @@ class Schedule:
         self._steps_per_tick = steps_per_epoch // self._ticks_per_epoch
         warmup_epochs = min(5, epochs / 10) if settings.warmup_epochs == "auto" else settings.warmup_epochs
         self._warmup_ticks = round(warmup_epochs * self._ticks_per_epoch)
-        self.warmup_steps = self._warmup_ticks * self._steps_per_tick
+        self.warmup_steps = math.ceil(self._warmup_ticks * self._steps_per_tick / self._pace)
         self._ticks = epochs * self._ticks_per_epoch - self._warmup_ticks
         self._after_warmup = settings.make(optimizer)
         self._torch_groups = _cyclic_settings(optimizer)  # As a torch scheduler last left them.
@@ -136,7 +143,7 @@ class Schedule:
             progress = 1 + tick / self._warmup_ticks if self._settings.warmup == "linear" else 0
             self._set([{"lr": rate * (start + (1 - start) * progress)} for rate in self._base_rates])
         elif isinstance(main, LRScheduler):
-            if not self.plateau and main.last_epoch < tick:
+            for _ in range(0 if self.plateau else min(tick - main.last_epoch, math.ceil(self._pace))):
                 self._step_torch(main.step)
             # A torch scheduler knows only the groups that it began with. Later ones keep pace with the first.
             factor = self._torch_groups[0]["lr"] / self._base_rates[0] if self._base_rates[0] else 1
@@ -167,7 +174,7 @@ class Schedule:
                 self._after_warmup.load_state_dict(state["scheduler"])
 
     def _tick(self, step: int) -> int:
-        return step // self._steps_per_tick - self._warmup_ticks
+        return step * self._pace // self._steps_per_tick - self._warmup_ticks
 
     def _step_torch(self, advance: Callable[[], None]) -> None:
         self._set(self._torch_groups)

@@ -17,9 +17,11 @@ class TrainerSettings:
     batch_size: _BatchSize = 128
     max_steps: PositiveInt | None = None
     batch_size_per_rank: PositiveInt | None = None
-    micro_batch_size: _BatchSize | None = None
+    micro_batch_size: _BatchSize | Literal["auto"] | None = None
     eval_batch_size: PositiveInt | None = None
     clip_grad_norm: PositiveFloat | None = None
+    time_budget: PositiveFloat | str | None = None
+    step_budget: PositiveInt | None = None
     time_limit: PositiveFloat | str | None = None
     checkpoint_every_steps: PositiveInt | None = None
     checkpoint_every_minutes: PositiveFloat | None = 10
@@ -30,7 +32,15 @@ class TrainerSettings:
     sampling: Literal["shuffle", "balanced"] = "shuffle"
 
     def __post_init__(self) -> None:
-        self.time_limit_seconds()
+        self.seconds("time_limit")
+        self.seconds("time_budget")
+        if self.time_budget and self.step_budget:
+            raise UserError("Give trainer.time_budget or trainer.step_budget, and set the other to null.")
+
+    @property
+    def largest_pass(self) -> int | None:
+        """`auto` sets no limit until a rank has looked at its memory."""
+        return None if self.micro_batch_size == "auto" else self.micro_batch_size
 
     def global_batch_size(self, ranks: int) -> int:
         size = self.batch_size_per_rank * ranks if self.batch_size_per_rank else self.batch_size
@@ -39,13 +49,14 @@ class TrainerSettings:
         return size
 
     def evaluation_batch_size(self, global_batch_size: int) -> int:
-        return self.eval_batch_size or min(self.micro_batch_size or 256, max(global_batch_size, 64), 256)
+        return self.eval_batch_size or min(self.largest_pass or 256, max(global_batch_size, 64), 256)
 
-    def time_limit_seconds(self) -> float:
-        if not isinstance(self.time_limit, str):
-            return self.time_limit or float("inf")
-        if match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd])", self.time_limit):
+    def seconds(self, key: Literal["time_limit", "time_budget"]) -> float:
+        value: float | str | None = getattr(self, key)
+        if not isinstance(value, str):
+            return value or float("inf")
+        if match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd])", value):
             return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
-        if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", self.time_limit):
+        if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", value):
             return int(match[1]) * 3600 + int(match[2]) * 60 + int(match[3])
-        raise UserError(f"trainer.time_limit={self.time_limit} must be seconds, or like 90m, 2h or 1:30:00.")
+        raise UserError(f"trainer.{key}={value} must be seconds, or like 90m, 2h or 1:30:00.")

@@ -132,7 +132,7 @@ def _announce_resume(job: Job, stored: Config, components: Components, result: R
     changes = differences(stored, job.config, ["choices"])
     listed = "".join(f"; {key} was {old} and is now {new}" for key, (old, new) in changes.items())
     log.info("Resuming at step %d%s", result["resumed_at_steps"][-1], listed)
-    if "trainer.epochs" in changes:
+    if {"trainer.epochs", "trainer.step_budget", "trainer.time_budget"} & set(changes):
         log.info("The learning-rate schedule is laid over the new length.")
     before, now = (dict(run["backend"] or {}) for run in (job.earlier, result))
     if before.get("precision", now["precision"]) != now["precision"] and "backend.precision" not in changes:
@@ -167,7 +167,7 @@ def describe_run(components: Components, runtime: Runtime) -> Result:
         "classes": data.classes,
         "batch_size": order.batch_size,
         "steps_per_epoch": order.steps_per_epoch,
-        "micro_batch_size": -(-order.batch_size // components.micro_batches_per_step(ranks)),
+        "micro_batch_size": components.micro_batch_size(ranks),
         "parameters": components.parameter_count,
         "trainable_parameters": components.adapt.trainable_count(components.model),
         "auto_lr": components.auto_lr,
@@ -230,5 +230,12 @@ def _describe_model(config: Config, components: Components, ranks: int) -> list[
         *([f"lr {components.auto_lr:g}, chosen by auto"] if components.auto_lr else []),
         f"global batch {order.batch_size}, {components.micro_batches_per_step(ranks)} forward passes a step",
         f"sync {config['choices']['sync']}",
-        f"{components.settings.epochs} epochs of {order.steps_per_epoch} steps",
+        _describe_length(components.settings, order.steps_per_epoch),
     ]
+
+
+def _describe_length(trainer: TrainerSettings, per_epoch: int) -> str:
+    if trainer.time_budget:
+        return f"epochs of {per_epoch} steps, for {trainer.time_budget}"
+    epochs = round(trainer.step_budget / per_epoch, 2) if trainer.step_budget else trainer.epochs
+    return f"{epochs:g} epochs of {per_epoch} steps"

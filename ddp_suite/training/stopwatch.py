@@ -34,6 +34,8 @@ class Stopwatch:
         self._marks = [("", time.perf_counter())]
         self._timed: dict[int, list[tuple[str, Any]]] = {}
         """Each timed step's events."""
+        self._unforeseen = 0.0
+        """The host's waits for data in steps that were not timed."""
 
     def begin_step(self) -> None:
         self._steps += 1
@@ -43,7 +45,8 @@ class Stopwatch:
     def lap(self, phase: str) -> None:
         """Charge the time since the last mark to `phase`."""
         now = time.perf_counter()
-        if phase == "data" and now - self._marks[-1][1] > _STALL_SECONDS:
+        if phase == "data" and (wait := now - self._marks[-1][1]) > _STALL_SECONDS:
+            self._unforeseen += 0 if self._steps in self._timed else wait
             self._timed_until = self._steps + _STEPS_AFTER_A_STALL
         self._marks.append((phase, now))
         if events := self._timed.get(self._steps):
@@ -70,6 +73,9 @@ class Stopwatch:
                 self._sampled[phase] += spent if _is_sample(number) else 0
         self._timed = {}
         rest = max(0, sum(on_host.values()) - sum(seconds.values()))
+        seconds["data"] += (stalled := min(self._unforeseen, rest))
+        self._unforeseen = 0
+        rest -= stalled
         shares = self._sampled if any(self._sampled.values()) else on_host
         for phase, part in shares.items():
             seconds[phase] += rest * part / sum(shares.values())

@@ -77,7 +77,9 @@ class Trainer:
         self._progress.elapsed += run.probe.seconds if run.probe else 0
         self._evaluator = Evaluator(components, runtime)
         self._learner = Learner(components, runtime, state)
-        self._heartbeat = Heartbeat(self._world, self.step, runtime.hardware.autotunes)
+        # A graph's replay allocates nothing, so there only the first passes show the activations.
+        autotunes = runtime.hardware.autotunes and not runtime.replays_graphs
+        self._heartbeat = Heartbeat(self._world, self.step, autotunes)
         self._recorder = Recorder(run.folder, run.result, self._progress, self._world)
         self._checkpointer = Checkpointer(run.folder, self._settings, runtime, self.step if state else None)
         self._callbacks = self._own_callbacks(state["callbacks"] if state else {})

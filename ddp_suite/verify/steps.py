@@ -17,6 +17,7 @@ from ddp_suite.launch.watchdog import Sign
 from ddp_suite.runs.logs import log
 from ddp_suite.training.components import Components
 from ddp_suite.training.learner import Learner
+from ddp_suite.training.progress import Timetable
 from ddp_suite.training.sync import DdpSync
 from ddp_suite.verify.dropout import NoDropout, turn_off_dropout_layers
 from ddp_suite.verify.reference import Reference
@@ -56,7 +57,7 @@ class Verification:
         """Stops after a step that differs."""
         components = self._components
         world = self._world
-        planned = components.settings.epochs * components.order(world.size).steps_per_epoch
+        planned = Timetable(components.settings, components.order(world.size).steps_per_epoch).total_steps
         loader = components.training_loader(self._runtime)
         with closing(loader.batches(components.full_micro_batches(world))) as batches:
             for taken in range(steps + _MOST_SKIPPED_STEPS):

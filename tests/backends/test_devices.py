@@ -72,9 +72,7 @@ def test_trains_as_a_serial_cpu_run_does_and_ranks_stay_identical(shell, serial,
         *sync.split(),
         f"backend.precision={precision}",
     ]
-    run = shell.train(*job, EACH_RANK, "+callbacks.listeners._target_=gpu_kit.NotesListeners")
-    listeners = {host for file in shell.folder.glob("listeners-*") for host in file.read_text().split()}
-    assert listeners - {"::1"} == ({"127.0.0.1"} if run.result["world_size"] > 1 else set())
+    run = shell.train(*job, EACH_RANK)
     assert run.result["backend"]["precision"] == precision
     assert run.result["backend"]["ipex"] or "backend.ipex=true" not in backend
     is_ieee = precision == "fp32" and run.result["backend"]["device"] == "cpu"
@@ -226,3 +224,13 @@ def test_evaluate_predict_and_bench_run_on_the_gpu(shell, backend):
 def test_verify_passes_on_resnet50(shell, backend, precision):
     job = ["model=resnet50", "+dataset.size=32", "trainer.batch_size=32", "verify.steps=2"]
     assert "Passed" in shell.run("verify", *TINY, *job, *backend, f"backend.precision={precision}").output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", [CCL, *GPUS])
+def test_a_job_on_one_host_listens_on_loopback_only(shell, backend):
+    for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "FI_TCP_IFACE", "CCL_KVS_IFACE"):
+        shell.environment.pop(name, None)
+    run = shell.train(*TINY, *backend, "+callbacks.listeners._target_=gpu_kit.NotesListeners")
+    listeners = {host for file in shell.folder.glob("listeners-*") for host in file.read_text().split()}
+    assert listeners - {"::1"} == ({"127.0.0.1"} if run.result["world_size"] > 1 else set())

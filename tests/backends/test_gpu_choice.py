@@ -141,6 +141,8 @@ def test_gpus_stay_idle_only_if_the_user_has_given_a_count(gpu, launcher, remedy
 @pytest.mark.parametrize("by", ["nobody", "the script", "the variable"])
 def test_tf32_is_on_unless_it_was_turned_off(gpu, by):
     torch.backends.cuda.matmul.allow_tf32 = False
+    if by == "nobody" and hasattr(torch.backends.cudnn, "conv"):
+        torch.backends.cuda.matmul.fp32_precision = "none"  # As in a new process.
     torch.backends.cudnn.allow_tf32 = by != "the script"
     os.environ.update({"NVIDIA_TF32_OVERRIDE": "0"} if by == "the variable" else {})
     with CudaNccl(precision="fp32").start(Placement(), None) as runtime:

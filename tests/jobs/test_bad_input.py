@@ -5,7 +5,7 @@ import kit
 import pytest
 from harness import QUIET, REPOSITORY, TINY
 
-from ddp_suite import UserError, data, models
+from ddp_suite import UserError, cli, data, models
 from ddp_suite.runs.config import GROUPS
 
 MISTAKES = {
@@ -209,3 +209,11 @@ def test_a_huge_table_of_commas_is_refused_in_little_memory(tmp_path, text, caus
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 3.5 * len(text)
+
+
+@pytest.mark.parametrize("command", cli._COMMANDS)
+def test_each_commands_help_fits_the_terminal_and_has_its_own_example(monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "80")
+    text = cli._help(command)
+    assert max(map(len, text.splitlines())) <= 80
+    assert ("train.py" if command == "train" else f"ddp-suite {command}") in text.partition("For example:")[2]

@@ -125,9 +125,20 @@ def test_config_dir_adds_options_and_recipes(shell):
     assert "Did you mean slow?" in shell.refuse("prepare", "--config-dir=my configs", "optimizer=slo")
 
 
+HOOK = """
+from pathlib import Path
+from hydra.experimental.callback import Callback
+
+class Hook(Callback):
+    def on_job_end(self, config, job_return, **_):
+        Path(job_return.working_dir, ".hydra/ended").touch()
+"""
+
+
 @pytest.mark.slow
 def test_hydras_own_job_settings_and_callbacks_apply(shell):
-    hook = "+hydra.callbacks.keep._target_=hydra.experimental.callbacks.PickleJobInfoCallback"
+    hook = "+hydra.callbacks.keep._target_=hook.Hook"
+    shell.write({"hook.py": HOOK})
     job = [
         *TINY,
         "dataset._target_=kit.counted_patterns",
@@ -136,7 +147,7 @@ def test_hydras_own_job_settings_and_callbacks_apply(shell):
     ]
     run = shell.train(*job, hook)
     assert (run.path / "reads.txt").exists()
-    assert {"overrides.yaml", "job_return.pickle"} <= {file.name for file in run.path.glob(".hydra/*")}
+    assert {"overrides.yaml", "ended"} <= {file.name for file in run.path.glob(".hydra/*")}
 
 
 @pytest.mark.slow

@@ -237,7 +237,7 @@ def test_a_job_of_one_pod_starts_its_own_ranks(shell):
     pod = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "23456"}
     assert shell.train(*JOB, "backend.nproc=2", env=pod).result["world_size"] == 2
     launched = shell.train(*JOB, "backend.nproc=2", into="launched", env=pod | {"LOCAL_RANK": "0"})
-    assert "backend.nproc=2 does not apply: torchrun starts the ranks" in launched.output
+    assert "backend.nproc=2 does not apply: a script starts the ranks" in launched.output
 
 
 @pytest.mark.slow

@@ -42,12 +42,13 @@ CRAY = "SLURM_JOB_ID=7 SLURM_STEP_ID=2 PALS_APID=7.2"  # Slurm's mpi/cray_shasta
         ("srun", SRUN),
         ("srun", f"{SRUN} PMI_RANK=9 PMI_SIZE=10"),
         ("srun", f"{SRUN} {COPIED}"),
+        ("srun", f"{SRUN} SLURM_PROCID=4 SLURM_LOCALID=0 {COPIED}"),  # The wrapper has an order of its own.
         ("srun", f"{SRUN} {CRAY} PALS_RANKID=9"),
         ("srun", f"{SRUN} {CRAY} {COPIED} PALS_RANKID=9 PALS_LOCAL_RANKID=1 PMI_RANK=9 PMI_SIZE=10"),
         ("MPICH or Intel MPI", f"{MPICH} {COPIED} {OUTER_SRUN}"),
         (
             "PALS",
-            f"PALS_APID=f3a1 PALS_RANKID=9 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2 {COPIED} SLURM_JOB_ID=7",
+            f"PALS_APID=f3a1 PALS_RANKID=9 PALS_LOCAL_SIZE=2 PMI_SIZE=10 {COPIED} SLURM_JOB_ID=7",
         ),
     ],
 )

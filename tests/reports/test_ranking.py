@@ -11,7 +11,7 @@ from ddp_suite.callbacks import Checkpoints
 from ddp_suite.data import ArrayImages, Source
 from ddp_suite.reports.comparison import Comparison
 from ddp_suite.reports.predictions import Predictions
-from ddp_suite.reports.tables import write_summary
+from ddp_suite.reports.tables import figure_columns, write_summary
 from ddp_suite.runs.files import read_csv, write_csv
 from ddp_suite.runs.folder import RunFolder, find_runs
 from ddp_suite.tasks import MultiLabel
@@ -56,3 +56,17 @@ def test_predictions_have_each_images_group(fit, tmp_path):
     file = old.path / "predictions.csv"
     write_csv(file, [line[:-1] for line in read_csv(file)])
     assert Comparison(find_runs([run.path, old.path])).verdicts == with_groups and with_groups[1].half_width
+
+
+def test_each_row_is_timed_to_the_best_score_that_all_have_reached(fit, tmp_path):
+    job = {"data": kit.patterns(val=200), "trainer": {"epochs": 6}}
+    runs = [
+        fit(optimizer=partial(torch.optim.SGD, lr=rate), into=f"runs/{rate}", **job) for rate in (0.3, 0.03)
+    ]
+    curves = [{r["elapsed"]: r["metrics"]["val_accuracy"] for r in run.records("epoch")} for run in runs]
+    common = min(max(curve.values()) for curve in curves)
+    times = [min(seconds for seconds, score in curve.items() if score >= common) for curve in curves]
+    assert times[0] < max(curves[0]) and common < max(curves[0].values())
+    comparison = Comparison(find_runs([tmp_path / "runs"]))
+    assert figure_columns(comparison)[f"seconds to {common:.2%}"] == [f"{own:.1f}" for own in times]
+    assert [comparison.seconds_to_common_score(row.runs[0]) for row in comparison.rows] == times

@@ -9,7 +9,7 @@ import os
 import time
 import weakref
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import ModuleType, SimpleNamespace
 from typing import NamedTuple
 
@@ -35,7 +35,8 @@ MODELS = {
 }
 MODEL = MODELS[os.environ.get("SIMULATED_GPU", "modern")]
 counts = Counter()
-state = SimpleNamespace(owner=None, index=None, stream=None)
+state = SimpleNamespace(owner=None, index=None, stream=None, allocated=0)
+MEMORY = int(os.environ.get("SIMULATED_GPU_MIB", 2**16)) * 2**20
 
 
 def use():
@@ -67,7 +68,22 @@ def _alias(tensor, device_code, index):
     return view(ON_CPU, torch._C._from_dlpack(capsule), tensor.shape, tensor.stride(), 0)
 
 
+_allocations = weakref.WeakSet()
+
+
+def _allocate(size):
+    state.allocated += size
+
+
 def as_device_tensor(tensor):
+    if (storage := tensor.untyped_storage()) not in _allocations:
+        if state.allocated + storage.nbytes() > MEMORY:
+            raise torch.OutOfMemoryError(
+                f"The device is out of memory. Tried to allocate {storage.nbytes()} bytes"
+            )
+        _allocations.add(storage)
+        _allocate(storage.nbytes())
+        weakref.finalize(storage, _allocate, -storage.nbytes())
     return _alias(tensor, _DLPACK_EXTENSION, state.index or 0)
 
 
@@ -172,6 +188,12 @@ def install():
         get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
         manual_seed=lambda seed: None,  # Its kernels draw from the CPU's generator.
         manual_seed_all=lambda seed: None,
+        get_rng_state=lambda device=None: torch.empty(0),
+        set_rng_state=lambda values, device=None: None,
+        device=lambda index: nullcontext(),
+        mem_get_info=lambda device: (MEMORY - state.allocated, MEMORY),
+        memory_reserved=lambda device: state.allocated,
+        memory_allocated=lambda device: state.allocated,
         reset_peak_memory_stats=lambda: None,
         max_memory_allocated=lambda device: 0,
     )

@@ -110,3 +110,17 @@ def test_a_users_callback_can_pick_the_best(shell):
     run = shell.train(*TINY, "~callbacks.checkpoints", "+callbacks.first._target_=kit.PicksTheFirst")
     assert (run.result["best_epoch"], run.result["monitor"]) == (1, "val_loss")
     assert [line.startswith("Epoch 1/") for line in run.output.splitlines() if "(best)" in line] == [True]
+
+
+@pytest.mark.parametrize("columns, has_val_loss", [(100, True), (80, True), (62, False)])
+def test_epoch_lines_keep_their_columns_and_fit_the_terminal(fit, capsys, monkeypatch, columns, has_val_loss):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    run = fit(trainer={"epochs": 10, "eval_every_epochs": 2})
+    output = capsys.readouterr().out.splitlines()
+    (header,) = (line for line in output if "train loss" in line)
+    lines = [line for line in output if line.startswith("Epoch")]
+    assert {len(line.removesuffix(" (best)")) for line in lines} == {len(header)}
+    assert max(map(len, lines)) <= columns and ("val loss" in header) == has_val_loss
+    end = header.index("val accuracy") + len("val accuracy")
+    shown = ["-" if score is None else f"{score:.2%}" for score in run.result["history"]["val_accuracy"]]
+    assert [line[:end].split()[-1] for line in lines] == shown

@@ -82,6 +82,21 @@ def test_the_time_for_data_is_the_time_that_the_gpu_was_idle(monkeypatch, second
     assert (machine.timed_events < 600) == (machine.gpu_was_idle < 1)
 
 
+def test_a_rare_stall_counts_as_data_too(monkeypatch):
+    machine = Machine(monkeypatch, 0.1)
+
+    def with_hiccups():
+        for number, batch in enumerate(machine.batches(), 1):
+            machine.now += 15 * (number % 150 == 0)
+            yield batch
+
+    batches, seconds = with_hiccups(), Counter()
+    for step in range(1, 601):
+        machine.step(step, batches)
+        seconds.update(machine.stopwatch.read() if step % 10 == 0 else {})
+    assert seconds["data"] == pytest.approx(machine.gpu_was_idle, rel=0.03) and machine.gpu_was_idle > 55
+
+
 @pytest.mark.parametrize("seconds_a_batch", [0.6, 1.3, 2.9])
 def test_a_benchmark_gives_the_slower_of_the_workers_and_the_gpu(monkeypatch, seconds_a_batch):
     machine = Machine(monkeypatch, seconds_a_batch)

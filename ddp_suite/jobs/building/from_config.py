@@ -80,7 +80,7 @@ class ConfigBuilder:
         trainer = trainer_settings(job)
         sync = self._sync.instantiate()
         sync.configure(self.backend)
-        sync.micro_batches_per_step(trainer.global_batch_size(ranks), trainer.micro_batch_size, ranks)
+        sync.micro_batches_per_step(trainer.global_batch_size(ranks), trainer.largest_pass, ranks)
         adapt = self._adapt.instantiate()
         _check_keys_of_probe(job, adapt)
         augment = self._augment.instantiate()

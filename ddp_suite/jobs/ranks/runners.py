@@ -9,6 +9,7 @@ from ddp_suite.jobs.ranks.train import TrainRunner
 from ddp_suite.launch.signals import StopRequest
 from ddp_suite.runs.job import Job
 from ddp_suite.runs.logs import log
+from ddp_suite.training.memory import with_a_micro_batch_that_fits
 from ddp_suite.training.startup import describe_setting
 
 
@@ -32,4 +33,5 @@ class DiagnosticRunner(Runner):
 
     def begin(self, runtime: Runtime, stop: StopRequest) -> None:
         stop.end_on_signal()  # There is nothing to save.
+        self.components = with_a_micro_batch_that_fits(self.components, runtime, None)
         log.info("%s\n", describe_setting(self.job.config, self.components, self.backend, runtime))

@@ -2,27 +2,33 @@
 
 import signal
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 from ddp_suite.backends import Backend
 from ddp_suite.backends.runtime import Runtime
+from ddp_suite.bench.budget import steps_within
 from ddp_suite.data import Source
 from ddp_suite.data.builder import DataBuilder
-from ddp_suite.errors import UserError, some
+from ddp_suite.errors import JobError, UserError, some
+from ddp_suite.jobs.failures import OUT_OF_MEMORY, known_cause
 from ddp_suite.jobs.process import Process
 from ddp_suite.jobs.ranks.rank import Runner
 from ddp_suite.launch import elastic
 from ddp_suite.launch.signals import Interrupted, StopRequest
 from ddp_suite.reports.announce import announce
 from ddp_suite.runs.job import Job
-from ddp_suite.runs.logs import JobLog
+from ddp_suite.runs.logs import JobLog, log
 from ddp_suite.runs.outcome import Outcome
 from ddp_suite.runs.records import Result
 from ddp_suite.training import checkpointer, startup
 from ddp_suite.training.checkpoint import Checkpoint
 from ddp_suite.training.components import Components
+from ddp_suite.training.memory import halved_until, needs_of, with_a_micro_batch_that_fits
 from ddp_suite.training.probe import fit_probe
 from ddp_suite.training.trainer import Run, Trainer
 
@@ -70,13 +76,16 @@ class TrainRunner(Runner):
         self._checkpoint = None
         if checkpoint:
             self._components.load_weights(checkpoint)
+        earlier = job.earlier["micro_batch_size"] if checkpoint else None
+        self._components = with_a_micro_batch_that_fits(self._components, runtime, earlier)
         result = startup.first_result(job, self._components, runtime, checkpoint)
         if runtime.world.is_leader:
             self._open_folder(runtime, job_log, result)
         self._open_result = result
         run_id = runtime.world.broadcast(result["id"])
         elastic.remember(job.key, elastic.RunNote(str(job.folder.path), run_id))
-        outcome, result = self._train(runtime, result, checkpoint, partial(self._stop_signal, stop))
+        with self._naming_a_size_that_fits(runtime):
+            outcome, result = self._train(runtime, result, checkpoint, partial(self._stop_signal, stop))
         self._open_result = None
         with self._folder_lock:
             if runtime.world.is_leader:
@@ -98,6 +107,7 @@ class TrainRunner(Runner):
                     job.folder.write_outcome(outcome, result)
                 return outcome, result | outcome.as_result()
             result["probe_penalty"] = probe.penalty
+        self._plan_steps(runtime, result)
         state = checkpoint["training"] if checkpoint else None
         run = Run(job.folder, job.config, result, state, stop_signal, probe, job.pause_at)
         self._trainer = Trainer(self._components, runtime, run)
@@ -105,8 +115,53 @@ class TrainRunner(Runner):
         self._trainer.end(outcome)
         return outcome, self._trainer.result
 
+    def _plan_steps(self, runtime: Runtime, result: Result) -> None:
+        """A resumed run keeps its plan."""
+        components = self._components
+        steps = components.settings.step_budget
+        if components.settings.time_budget and components.adapt.takes_steps:
+            left = partial(self._seconds_left, "time_budget")
+            steps = result.get("step_budget") or steps_within(
+                components, runtime, left, self._job.folder.path
+            )
+            log.info(
+                "Planned: %s steps, or %.3g epochs. To repeat the run, give trainer.step_budget=%d instead.",
+                *(f"{steps:,}", steps / result["steps_per_epoch"], steps),
+            )
+            planned = replace(components.settings, time_budget=None, step_budget=steps)
+            self._components = replace(components, settings=planned)
+        result.pop("step_budget", None)
+        if steps:
+            result["step_budget"] = steps
+
+    @contextmanager
+    def _naming_a_size_that_fits(self, runtime: Runtime) -> Iterator[None]:
+        free_bytes = 0
+        with suppress(RuntimeError):  # Some of Intel's drivers do not tell.
+            free_bytes = runtime.free_memory()
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if known_cause(error, None) is not OUT_OF_MEMORY:
+                raise
+            traceback.clear_frames(error.__traceback__)  # They hold the activations.
+            size = self._components.micro_batch_size(runtime.world.size)
+            most = 0
+            with suppress(RuntimeError, MemoryError):
+                most = needs_of(self._components, runtime).most_images(free_bytes)
+            if not 2 <= most < size:  # Something else has taken the memory.
+                raise
+            raise JobError(
+                f"Out of memory with {size} images a pass. "
+                f"trainer.micro_batch_size={halved_until(size, most)} should fit, at the same global batch. "
+                "backend.checkpoint_activations=true saves memory too."
+            ) from error
+
+    def _seconds_left(self, key: Literal["time_limit", "time_budget"]) -> float:
+        return self._components.settings.seconds(key) - (time.monotonic() - self._started)
+
     def _stop_signal(self, stop: StopRequest) -> int:
-        is_out_of_time = time.monotonic() - self._started > self._components.settings.time_limit_seconds()
+        is_out_of_time = self._seconds_left("time_limit") < 0
         return stop.signal or (int(signal.SIGALRM) if is_out_of_time else 0)
 
     def record_failure(self, failure: Outcome) -> None:
