@@ -1,6 +1,8 @@
 PYTHON ?= python3
 ARGS ?=
 DATA ?= data
+# Packages are compiled as they are imported, which leaves out most.
+unexport PYTHONDONTWRITEBYTECODE
 IN_PARALLEL = -n 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: train test test-slow test-compat test-wheel test-floors test-floors-all test-latest test-intel test-gpu lint bench bench-gpu
@@ -40,7 +42,7 @@ test-floors-all: .venv-floors/.ready
 # The newest of everything, with Hydra's release candidate. Each call upgrades it again.
 test-latest:
 	test -x .venv-latest/bin/pip || $(PYTHON) -m venv .venv-latest
-	.venv-latest/bin/pip install --quiet --upgrade --upgrade-strategy eager -e '.[test,transformers]' \
+	.venv-latest/bin/pip install --quiet --no-compile --upgrade --upgrade-strategy eager -e '.[test,transformers]' \
 		$(foreach part,core joblib-launcher optuna-sweeper submitit-launcher,'hydra-$(part)>=1.4.0rc1')
 	.venv-latest/bin/python -m pytest $(IN_PARALLEL) $(ARGS)
 
@@ -60,15 +62,15 @@ bench-gpu:
 
 .venv/.core: pyproject.toml constraints.txt
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet -c constraints.txt -e .
+	.venv/bin/pip install --quiet --no-compile -c constraints.txt -e .
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet -c constraints.txt -e '.[dev]'
+	.venv/bin/pip install --quiet --no-compile -c constraints.txt -e '.[dev]'
 	touch $@ .venv/.core
 
 .venv-floors/.ready: pyproject.toml constraints-floors.txt
 	test -x .venv-floors/bin/pip || $(PYTHON) -m venv .venv-floors
-	.venv-floors/bin/pip install --quiet -c constraints-floors.txt -e '.[ipex,test]'
+	.venv-floors/bin/pip install --quiet --no-compile -c constraints-floors.txt -e '.[ipex,test]'
 	touch $@

@@ -51,7 +51,7 @@ def write_photos(root: Path, count: int) -> None:
 
 
 def rows(root: Path, options: argparse.Namespace) -> dict[str, Measure]:
-    """The most telling first. ImageNet would not fit the cache, so that is off."""
+    """Compiling comes last, as it takes minutes. ImageNet would not fit the cache, so that is off."""
     job = ["model=resnet50", "dataset=folder", f"dataset.root={root}", "dataset.image_size=224"]
     job += ["dataset.val_fraction=0", "dataset.duplicates=keep", "augment=resized_crop", "loader.cache=false"]
     job += [f"trainer.batch_size={options.batch_size}", "optimizer.lr=0.01", "backend.nproc=1"]
@@ -87,9 +87,9 @@ def rows(root: Path, options: argparse.Namespace) -> dict[str, Measure]:
         f"plain script, {most} workers": partial(peer, "plain", most),
         f"timm, {most} workers": partial(peer, "timm", most),
         **ours("backend.precision=fp16", f"loader.workers={most}", "loader.copy_stream=true"),
-        **ours("backend.compile=true", "backend.compile=reduce-overhead"),
         "defaults, as a whole run": whole_run,
         **ours(f"loader.workers={core_count() // 2}", "backend.precision=fp32"),
+        **ours("backend.compile=true", "backend.compile=reduce-overhead"),
     }
 
 
@@ -116,7 +116,8 @@ def measured(measure: Measure, seconds: float) -> Row:
 
 def line(name: str, row: Row) -> str:
     if "error" in row:
-        return f"{name:34} {row['error'].splitlines()[-1][:70]}"
+        lines = row["error"].splitlines()
+        return f"{name:34} {next((own for own in lines[::-1] if 'Error:' in own), lines[-1])[:70]}"
     share = f"{row['data_share']:.0%}" if "data_share" in row else ""
     return f"{name:34} {row['images_per_second']:9,.1f} {share:>6} {row['seconds']:8}"
 
@@ -141,8 +142,8 @@ def main() -> None:
         batches = options.steps + (AHEAD + 1) * most_workers()
         write_photos(Path(folder, "photos"), options.batch_size * batches)
         for name, measure in rows(Path(folder, "photos"), options).items():
-            # No row may take the others' time: a compile or a hang gets three minutes.
-            record["rows"][name] = measured(measure, min(180, deadline - time.monotonic()))
+            # A hang may not take all of the others' time.
+            record["rows"][name] = measured(measure, min(240, deadline - time.monotonic()))
             print(line(name, record["rows"][name]), flush=True)
             options.output.write_text(json.dumps(record, indent=2))
     print(f"Figures and errors: {options.output}")

@@ -231,6 +231,6 @@ def test_verify_passes_on_resnet50(shell, backend, precision):
 def test_a_job_on_one_host_listens_on_loopback_only(shell, backend):
     for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "FI_TCP_IFACE", "CCL_KVS_IFACE"):
         shell.environment.pop(name, None)
-    run = shell.train(*TINY, *backend, "+callbacks.listeners._target_=gpu_kit.NotesListeners")
+    shell.train(*TINY, *backend, "+callbacks.listeners._target_=gpu_kit.NotesListeners")
     listeners = {host for file in shell.folder.glob("listeners-*") for host in file.read_text().split()}
-    assert listeners - {"::1"} == ({"127.0.0.1"} if run.result["world_size"] > 1 else set())
+    assert listeners - {"::1"} == {"127.0.0.1"}

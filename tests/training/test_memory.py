@@ -63,6 +63,20 @@ def test_recomputing_changes_no_bit_and_saves_memory(build, most_memory):
     assert found[2] < most_memory * expected[2]
 
 
+@pytest.mark.slow
+def test_a_compiled_model_recomputes_too():
+    plain = models.small_cnn(num_classes=3, in_channels=3, image_size=8, dropout=0)
+    recomputed = copy.deepcopy(plain)
+    checkpoint_blocks(recomputed)
+    images = torch.randn(5, 3, 8, 8)
+    for model in (plain, torch.compile(recomputed, backend="aot_eager")):
+        model(images).square().sum().backward()
+    assert_same_weights(recomputed.state_dict(), plain.state_dict())
+    assert_same_weights(
+        *({name: p.grad for name, p in own.named_parameters()} for own in (recomputed, plain))
+    )
+
+
 def test_the_peak_is_of_the_tensors_that_are_alive_at_once():
     with PeakMemory(nn.Linear(10, 10)) as memory:
         kept = torch.zeros(1000)

@@ -6,6 +6,7 @@ import pytest
 from harness import SIMULATED_CUDA, SIMULATED_XPU, TINY, needs_mpi, needs_simulated_gpu
 
 TWO = [*TINY, "backend.nproc=2"]
+RECOMPUTING = "backend.checkpoint_activations=true"
 BF16 = "backend.precision=bf16"
 # Enough tokens that a LayerNorm which summed its gradient in bf16 would be caught.
 TRANSFORMER = ["model=t2t_vit_t_12", "model.depth=1", "+dataset.size=32", "trainer.batch_size=32"]
@@ -48,7 +49,7 @@ def simulated(*overrides, id):
             ["model=mnist_cnn", "model._target_=gpu_kit.net_that_notes_its_graphs", "backend.compile=true"],
             id="compiled",
         ),
-        simulated(*SIMULATED_XPU, BF16, "model=resnet18", "+dataset.size=32", id="xpu"),
+        simulated(*SIMULATED_XPU, BF16, "model=resnet18", "+dataset.size=32", RECOMPUTING, id="xpu"),
         simulated(
             *SIMULATED_CUDA, "backend.precision=fp16", "backend.sync_batchnorm=true", id="sync_batchnorm"
         ),
