@@ -52,7 +52,7 @@ class Console(Callback):
     @passive
     def on_record(self, trainer: Trainer, record: Record) -> None:
         if record["kind"] == "epoch" and trainer.total_steps:
-            # With trainer.eval_every_epochs, the first record may not show that test is scored.
+            # The first record may be of an epoch that was not scored.
             if not self._table or self._table.lacks_test_of(record):
                 self._table = _EpochTable(trainer, record)
                 self._say(self._table.header)
