@@ -196,8 +196,8 @@ def _is_interactive() -> bool:
 
 
 def _move_aside(run: RunFolder) -> None:
-    """So that a cell can be run again."""
-    if run.holds_run() and not Path.cwd().is_relative_to(run.path):
+    """So that a cell can be run again. A folder with anything else in it is refused as usual."""
+    if run.holds_only_a_run() and run.read_result() and not Path.cwd().is_relative_to(run.path):
         names = (run.path.with_name(f"{run.path.name}.{number}") for number in itertools.count(1))
         with run.locked():
             earlier = run.path.rename(next(name for name in names if not name.exists()))

@@ -1,14 +1,13 @@
 """`backend.checkpoint_activations`: a block keeps only its input, and runs again in the backward pass."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -25,9 +24,8 @@ def checkpoint_blocks(model: nn.Module) -> int:
         block.forward = partial(_checkpointed, block.forward, [block])
     count = len(blocks) + sum(checkpoint_blocks(part) for part in parts if part not in blocks)
     if isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward:
-        runs = _runs(model)
-        model.forward = partial(_in_runs, runs)  # type: ignore[method-assign]
-        count += sum(len(run) > 1 for run in runs)
+        model.forward = partial(_in_runs, model)  # type: ignore[method-assign]
+        count += sum(len(run) > 1 for run in _runs(model))
     return count
 
 
@@ -60,8 +58,8 @@ def _is_product(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Conv2d | nn.Linear)
 
 
-def _in_runs(runs: list[list[nn.Module]], values: Any) -> Any:
-    for run in runs:
+def _in_runs(layers: nn.Sequential, values: Any) -> Any:
+    for run in _runs(layers):  # Anew, since a callback may have replaced a layer.
         values = _checkpointed(partial(_in_turn, run), run, values) if len(run) > 1 else run[0](values)
     return values
 
@@ -77,43 +75,71 @@ def _checkpointed(
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*inputs, **keywords)
-    if torch.compiler.is_compiling():  # A compiled graph changes each buffer once, and takes no context.
+    if torch.compiler.is_compiling():  # A compiled graph changes each buffer once, by itself.
         return checkpoint(partial(forward, **keywords), *inputs, use_reentrant=False)
-    before = _State(modules)
-    return checkpoint(
-        partial(forward, **keywords),
-        *inputs,
-        use_reentrant=False,
-        context_fn=lambda: (nullcontext(), before.restored()),
-    )
+    return checkpoint(_Repeatable(forward, modules, keywords), *inputs, use_reentrant=False)
 
 
-class _State:
-    """What a pass reads and changes, besides torch's generators: buffers, and the other generators."""
+class _Repeatable:
+    """A call whose repeats find all as the first did, and leave no trace, so BatchNorm counts a batch once.
 
-    def __init__(self, modules: Sequence[nn.Module], copies: bool = True) -> None:
-        self._modules = modules
-        self._buffers = [
-            (owner, name, buffer.clone() if copies else buffer)
-            for module in modules
-            for owner in module.modules()
-            for name, buffer in owner.named_buffers(recurse=False)
-        ]
-        self._random = random.getstate()
-        self._numpy = np.random.get_state()
+    torch sees to its own generators.
+    """
 
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        """So that the second pass gives the first one's values, and BatchNorm counts the batch once."""
-        now = _State(self._modules, copies=False)
-        self._apply()
+    def __init__(
+        self, forward: Callable[..., Any], modules: Sequence[nn.Module], keywords: dict[str, Any]
+    ) -> None:
+        self._forward = forward
+        self._modules = [inner for module in modules for inner in module.modules()]
+        self._keywords = keywords
+        self._first: tuple[_State, list[Any], dict[str, Any]] | None = None
+
+    def __call__(self, *inputs: Any) -> Any:
+        if not self._first:
+            # Tensors are left to torch. A list may grow afterwards, as DenseNet's features do.
+            lists = [_copied(value) if isinstance(value, list | dict) else None for value in inputs]
+            self._first = _State.of(self._modules).copy(), lists, _copied_values(self._keywords)
+            return self._forward(*inputs, **self._keywords)
+        state, lists, keywords = self._first
+        given = [value if then is None else _copied(then) for value, then in zip(inputs, lists, strict=True)]
+        now = _State.of(self._modules)
+        state.copy().apply(self._modules)
         try:
-            yield
+            return self._forward(*given, **_copied_values(keywords))
         finally:
-            now._apply()
+            now.apply(self._modules)
 
-    def _apply(self) -> None:
-        for owner, name, buffer in self._buffers:
-            setattr(owner, name, buffer)
-        random.setstate(self._random)
-        np.random.set_state(self._numpy)
+
+class _State(NamedTuple):
+    """Each module's mode, weights, hooks and buffers, and Python's and NumPy's generators."""
+
+    attributes: list[dict[str, Any]]
+    buffers: list[dict[str, Tensor]]
+    python: Any
+    numpy: Any
+
+    @classmethod
+    def of(cls, modules: list[nn.Module]) -> "_State":
+        attributes = [dict(vars(module)) for module in modules]
+        buffers = [dict(module.named_buffers(recurse=False)) for module in modules]
+        return cls(attributes, buffers, random.getstate(), np.random.get_state())
+
+    def copy(self) -> "_State":
+        buffers = [{name: buffer.clone() for name, buffer in own.items()} for own in self.buffers]
+        return self._replace(attributes=list(map(_copied_values, self.attributes)), buffers=buffers)
+
+    def apply(self, modules: list[nn.Module]) -> None:
+        for module, attributes, buffers in zip(modules, self.attributes, self.buffers, strict=True):
+            vars(module).update(attributes)
+            for name, buffer in buffers.items():
+                setattr(module, name, buffer)
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+
+
+def _copied(value: Any) -> Any:
+    return value.copy() if isinstance(value, list | dict) else value
+
+
+def _copied_values(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: _copied(value) for name, value in values.items()}

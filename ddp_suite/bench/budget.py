@@ -1,11 +1,14 @@
 """`trainer.time_budget`: the steps that a run has time for, from a rehearsal of its parts."""
 
+import copy
+import gc
 import itertools
 import math
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from ddp_suite.backends.runtime import Runtime
@@ -28,7 +31,10 @@ def steps_within(
     """Every rank calls this, and gets the same answer."""
     world = runtime.world
     rehearsal = world.broadcast(min(_REHEARSED_SHARE * seconds_left(), _LONGEST_REHEARSAL_SECONDS))
-    step = time_steps(components, runtime, rehearsal, loading=True).seconds
+    step = time_steps(
+        replace(components, sync=copy.copy(components.sync)), runtime, rehearsal, loading=True
+    ).seconds
+    gc.collect()  # Frees the rehearsal's model and buckets.
     scoring = world.reduce(_seconds_to_score_an_image(components, runtime), max) / world.size
     with runtime.watchdog.during("timing a checkpoint"):
         saving = _seconds_to_save(components, folder) if world.is_leader else 0
@@ -58,11 +64,12 @@ def _seconds_to_score_an_image(components: Components, runtime: Runtime) -> floa
         return 0
     size = components.settings.evaluation_batch_size(components.order(runtime.world.size).batch_size)
     model = runtime.for_scoring(components.plain_model())
+    task = copy.deepcopy(components.task).to(runtime.device)
     loader = components.data.loader(split, runtime.device, runtime.cores)
     with closing(EvalLoader(loader, size, runtime.alone().world)) as passes:
         passes.micro_batches = passes.micro_batches[:1] * 3
         marks = []
-        for _ in forward_passes(model, components.task, passes, runtime):
+        for _ in forward_passes(model, task, passes, runtime):
             runtime.synchronize()
             marks.append(time.perf_counter())
     return min(end - start for start, end in itertools.pairwise(marks)) / min(size, len(loader))

@@ -12,7 +12,8 @@ from ddp_suite.runs.sweep import SweepCommand, SweepFolder
 
 def announce(folder: RunFolder, result: Result, was_done: bool = False) -> None:
     if was_done:
-        further = " To train it further, raise trainer.epochs." if result["steps"] else ""
+        key = "step_budget" if "step_budget" in result else "epochs"
+        further = f" To train it further, raise trainer.{key}." if result["steps"] else ""
         log.info("This run has already finished.%s", further)
     if result["status"] == "finished":
         log.info("%s", _describe_end(result))

@@ -78,6 +78,10 @@ class RunFolder:
         files = self.config_file, self.result_file, *map(self.checkpoint, ("last", "previous", "best"))
         return any(file.exists() for file in files)
 
+    def holds_only_a_run(self) -> bool:
+        own = (*_RESERVED, "config.yaml", "result.json", "train.log", "checkpoints", ".lock", ".mlflow.lock")
+        return self.result_file.exists() and all(file.name in own for file in self.path.iterdir())
+
     def files_in_the_way(self) -> list[Path]:
         """Of a new run."""
         return [file for pattern in _RESERVED for file in self.path.glob(pattern)]

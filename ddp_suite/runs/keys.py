@@ -41,7 +41,6 @@ _TRAITS = {
     "backend.nproc": Trait.OF_RANK_ZERO,
     "backend.threads": Trait.OF_EACH_HOST,
     "backend.timeout": _INCIDENTAL,
-    "backend.checkpoint_activations": _INCIDENTAL,
     "backend.restarts": _INCIDENTAL,
     "backend.init_method": _INCIDENTAL | Trait.OF_EACH_HOST | Trait.TEXT,
     "sync": _FREE,

@@ -17,6 +17,7 @@ from ddp_suite.runs.logs import log
 from ddp_suite.runs.records import Result, pause_key
 
 _LENGTH = ("trainer.epochs", "trainer.max_steps", "trainer.time_budget", "trainer.step_budget")
+_ANOTHER_LENGTH = "For another length, add trainer.time_budget=null and trainer.step_budget=N."
 
 
 def claim(job: Job) -> Job:
@@ -142,11 +143,13 @@ def _refuse_changes(stored: Config, config: Config, earlier: Result) -> None:
     if trainer.get("time_budget") not in (None, stored["trainer"].get("time_budget")):
         raise UserError(
             "Cannot resume with another trainer.time_budget: the run's steps were planned when it began. "
-            "For another length, add trainer.time_budget=null and trainer.step_budget=N."
+            + _ANOTHER_LENGTH
         )
     done = dict.fromkeys(("max_steps", "step_budget"), earlier["steps"])
     if not (trainer.get("time_budget") or trainer.get("step_budget")):
         done["epochs"] = -(-earlier["steps"] // earlier["steps_per_epoch"])
+    elif trainer["epochs"] != stored["trainer"]["epochs"]:
+        raise UserError(f"Under a budget, trainer.epochs does not set the run's length. {_ANOTHER_LENGTH}")
     for key, count in done.items():
         if isinstance(wanted := trainer.get(key), int) and wanted < count:
             raise UserError(

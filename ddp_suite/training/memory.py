@@ -69,11 +69,14 @@ def needs_of(components: Components, runtime: Runtime) -> Needs:
     model, task = copy.deepcopy((components.model, components.task))
     start_training(runtime.for_training(runtime.place(model)), held_in_evaluation(model))
     whole = nn.ModuleList([model, task.to(runtime.device)])
+    if not components.adapt.takes_steps:
+        whole.requires_grad_(False)
     count = min(_TRIAL_IMAGES, len(components.data.splits["train"]))
     with PeakMemory(whole) as memory:
         with runtime.autocast():
             loss = task.training_step(model, components.example_batch(runtime, count))["loss"]
-        loss.sum().backward()
+        if loss.requires_grad:
+            loss.sum().backward()
     per_image = memory.peak / count + 2 * example_input(components.data.preprocessing, 1).nbytes
     fixed = sum(p.nbytes * (_COPIES + _MORE_COPIES * p.requires_grad) for p in whole.parameters())
     return Needs(fixed / runtime.hardware.usable_share, per_image / runtime.hardware.usable_share)
@@ -104,5 +107,8 @@ def with_a_micro_batch_that_fits(components: Components, runtime: Runtime, earli
             "backend.checkpoint_activations=true, a lower dataset.image_size, or a smaller model."
         )
     chosen = replace(components.settings, micro_batch_size=size if size < whole else None)
+    if not chosen.eval_batch_size:
+        usual = chosen.evaluation_batch_size(components.order(world.size).batch_size)
+        chosen = replace(chosen, eval_batch_size=halved_until(usual, most))
     log.info("trainer.micro_batch_size=auto is %d. About %s images a pass would fit.", size, f"{most:,}")
     return replace(components, settings=chosen)

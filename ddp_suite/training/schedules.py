@@ -1,6 +1,7 @@
 """Learning-rate schedules. Ours are functions of the step, so they have no state and can be stretched."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -107,6 +108,7 @@ class Schedule:
         steps: int | None = None,
     ) -> None:
         self._pace = Fraction(epochs * steps_per_epoch, steps or epochs * steps_per_epoch)
+        self._most_ticks_at_once = 1 if self._pace == 1 else sys.maxsize
         self._settings = settings
         self._optimizer = optimizer
         self._base_rates = [float(group["lr"]) for group in optimizer.param_groups]
@@ -143,7 +145,7 @@ class Schedule:
             progress = 1 + tick / self._warmup_ticks if self._settings.warmup == "linear" else 0
             self._set([{"lr": rate * (start + (1 - start) * progress)} for rate in self._base_rates])
         elif isinstance(main, LRScheduler):
-            for _ in range(0 if self.plateau else min(tick - main.last_epoch, math.ceil(self._pace))):
+            for _ in range(0 if self.plateau else min(tick - main.last_epoch, self._most_ticks_at_once)):
                 self._step_torch(main.step)
             # A torch scheduler knows only the groups that it began with. Later ones keep pace with the first.
             factor = self._torch_groups[0]["lr"] / self._base_rates[0] if self._base_rates[0] else 1
@@ -165,10 +167,13 @@ class Schedule:
             "scheduler": self._after_warmup.state_dict(),
             "groups": self._torch_groups,
             "monitor": self._monitor,
+            "pace": str(self._pace),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if isinstance(self._after_warmup, LRScheduler):
+        if state.get("pace", "1") != str(self._pace) and not self.plateau:
+            self._most_ticks_at_once = sys.maxsize  # For another length, a new one catches up.
+        elif isinstance(self._after_warmup, LRScheduler):
             self._torch_groups = state["groups"]
             if state["monitor"] == self._monitor:  # Else its best is of another metric.
                 self._after_warmup.load_state_dict(state["scheduler"])

@@ -90,3 +90,18 @@ def test_in_a_notebook_a_cell_runs_again_and_a_time_limit_gives_a_result(fit, mo
     earlier = stopped.result["id"]
     assert fit().result["status"] == "finished"
     assert Run(stopped.path.with_name("run.2")).result["id"] == earlier
+    (stopped.path / "notes.txt").touch()
+    with pytest.raises(UserError, match="already holds a run"):
+        fit()
+
+
+def test_with_more_steps_a_torch_scheduler_is_laid_over_the_new_length(fit):
+    def train(steps, **more):
+        trainer = {"epochs": 4, "step_budget": steps, "log_every_steps": 1} | more.pop("trainer", {})
+        scheduler = partial(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=16)
+        return fit(scheduler=scheduler, trainer=trainer, resume=True, **more)
+
+    train(4)
+    with pytest.raises(UserError, match="does not set the run's length"):
+        train(4, trainer={"epochs": 8})
+    assert rates(train(16))[4:] == rates(train(16, into="whole"))[4:]

@@ -7,6 +7,7 @@ import re
 import kit
 import pytest
 import torch
+import torchvision
 from harness import SIMULATED_CUDA, TINY, assert_same_weights, needs_simulated_gpu
 from torch import nn
 
@@ -48,9 +49,10 @@ def one_pass(model, images):
         (lambda: models.resnet(depth=50, num_classes=3, zero_init_residual=False), 0.45),
         (lambda: models.vgg(depth=11, head="small", num_classes=3, image_size=64), 0.9),
         (lambda: models.timm("test_vit", num_classes=3, image_size=64, drop_path_rate=0.5), 0.5),
+        (lambda: torchvision.models.DenseNet(4, (3, 3), 8, num_classes=3), 0.9),
         (lambda: nn.Sequential(*(Moody() for _ in range(8))), 0.5),
     ],
-    ids=["resnet", "vgg", "vit", "moody"],
+    ids=["resnet", "vgg", "vit", "densenet", "moody"],
 )
 def test_recomputing_changes_no_bit_and_saves_memory(build, most_memory):
     plain = build()
@@ -61,6 +63,25 @@ def test_recomputing_changes_no_bit_and_saves_memory(build, most_memory):
     assert_same_weights(found[0], expected[0], tolerance=0)
     assert found[1] == expected[1]
     assert found[2] < most_memory * expected[2]
+
+
+def test_a_repeat_sees_the_model_as_its_pass_did_and_a_pass_sees_the_model_as_it_is():
+    def gradients(model):
+        torch.manual_seed(1)
+        random.seed(1)
+        model[2] = nn.Sigmoid()
+        with model[3].layer.register_forward_hook(lambda *call: 3 * call[-1]):
+            loss = model(torch.randn(4, 3, 5, 5)).square().sum()
+        loss = loss + model.eval()(torch.randn(4, 3, 5, 5)).sum()
+        model.train()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    plain = nn.Sequential(nn.Conv2d(3, 3, 1), nn.Dropout(), nn.Tanh(), Moody())
+    recomputed = copy.deepcopy(plain)
+    checkpoint_blocks(recomputed)
+    assert_same_weights(gradients(recomputed), gradients(plain), tolerance=0)
 
 
 @pytest.mark.slow

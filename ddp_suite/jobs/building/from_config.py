@@ -39,7 +39,15 @@ _NEEDS = {
     "mlflow.register_as": "mlflow.enabled",
 }
 """Each key, and the one that must be on for it to have an effect. `DataBuilder` has those of the data."""
-_OF_STEPS = ("augment", "optimizer", "scheduler", "trainer.epochs", "trainer.max_steps")
+_OF_STEPS = (
+    "augment",
+    "optimizer",
+    "scheduler",
+    "trainer.epochs",
+    "trainer.max_steps",
+    "trainer.time_budget",
+    "trainer.step_budget",
+)
 
 
 class ConfigBuilder:
