@@ -21,8 +21,8 @@ class Hardware:
 
     least_intensity_for_16_bits = 0
     """In multiplications for each value that a model's layers give."""
-    usable_share = 0.8
-    """Of the free memory, for tensors. The rest goes to workspaces and to gaps between blocks."""
+    activation_overhead = 1
+    """What activations take, over their own size."""
 
     @property
     def multiplies_in_tf32(self) -> bool:
@@ -91,7 +91,7 @@ class Cpu(Hardware):
     """Its ranks may outnumber its cores."""
 
     least_intensity_for_16_bits = 80  # bf16 speeds up long products, and slows most other kernels down.
-    usable_share = 0.6  # glibc leaves larger gaps.
+    activation_overhead = 2  # For oneDNN's reordered copies, and the gaps that glibc leaves.
 
     def default_ranks(self, placement: Placement) -> int:
         return max(cores.socket_count(), min(2, cores.core_count()))

@@ -18,6 +18,7 @@ from ddp_suite.runs.logs import log
 from ddp_suite.training.components import Components
 
 _TRIAL_IMAGES = 5  # Hardly any parameter has as many values as an activation of that many.
+_USABLE_SHARE = 0.8  # Of the free memory. The rest goes to workspaces and to gaps between blocks.
 _COPIES = 2  # Of every weight: the model that trains, and the one that is scored.
 _MORE_COPIES = 6  # Of one that trains: its gradient, a bucket, two moments, an average, and 16-bit casts.
 
@@ -54,13 +55,13 @@ def _has_storage(value: object) -> bool:
 
 
 class Needs(NamedTuple):
-    """In bytes of free memory."""
+    """In bytes."""
 
     fixed: float
     per_image: float
 
     def most_images(self, free_bytes: int) -> int:
-        return int((free_bytes - self.fixed) / self.per_image)
+        return int((_USABLE_SHARE * free_bytes - self.fixed) / self.per_image)
 
 
 def needs_of(components: Components, runtime: Runtime) -> Needs:
@@ -79,7 +80,7 @@ def needs_of(components: Components, runtime: Runtime) -> Needs:
             loss.sum().backward()
     per_image = memory.peak / count + 2 * example_input(components.data.preprocessing, 1).nbytes
     fixed = sum(p.nbytes * (_COPIES + _MORE_COPIES * p.requires_grad) for p in whole.parameters())
-    return Needs(fixed / runtime.hardware.usable_share, per_image / runtime.hardware.usable_share)
+    return Needs(fixed, per_image * runtime.hardware.activation_overhead)
 
 
 def halved_until(size: int, most: int) -> int:

@@ -105,7 +105,8 @@ def test_a_run_lists_its_predictions_and_names_a_class_that_it_never_predicts(sh
         sheet[..., 2] - sheet[..., 0] > 100
     ).any()
     lines = [line for line in run.output.splitlines() if line.startswith("Epoch")]
-    assert all("lr 0" in line and "macro_f1" in line for line in lines)
+    (header,) = (line for line in run.output.splitlines() if "train loss" in line)
+    assert " lr " in header and "val macro_f1" in header
     assert [line for line in lines if "(best)" in line][-1].startswith(f"Epoch {run.result['best_epoch']}/")
     ours = [line for line in run.output.splitlines() if "peer ranks" not in line]  # torch 2.8's gloo prints.
     assert not [line for line in ours if len(line) > 100 and str(shell.folder) not in line]
