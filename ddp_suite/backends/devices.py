@@ -91,7 +91,7 @@ class Cpu(Hardware):
     """Its ranks may outnumber its cores."""
 
     least_intensity_for_16_bits = 80  # bf16 speeds up long products, and slows most other kernels down.
-    activation_overhead = 2  # For oneDNN's reordered copies, and the gaps that glibc leaves.
+    activation_overhead = 3  # For oneDNN's reordered copies, and the gaps that glibc leaves.
 
     def default_ranks(self, placement: Placement) -> int:
         return max(cores.socket_count(), min(2, cores.core_count()))

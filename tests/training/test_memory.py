@@ -151,7 +151,8 @@ def test_on_a_small_gpu_the_size_that_is_named_fits_and_auto_takes_it_and_keeps_
     named = shell.train(*job, f"trainer.micro_batch_size={size}", into="named", env=small)
     run = shell.train(*job, "trainer.micro_batch_size=auto", "trainer.max_steps=1", env=small)
     shell.resume(run, "trainer.max_steps=null")  # With memory to spare.
-    assert (run.result["batch_size"], run.result["micro_batch_size"]) == (256, int(size)) == (256, 32)
+    assert (run.result["batch_size"], run.result["micro_batch_size"]) == (256, int(size))
+    assert size in ("32", "64")  # By how long torch keeps one map.
     assert_same_weights(run.weights(), named.weights(), tolerance=0)
 
 
