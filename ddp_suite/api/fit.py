@@ -178,11 +178,8 @@ def fit(
         job = agree_on(job, process)
         runner = _FitRunner(job, process, backend, data_builder, build)
         outcome = run_rank(job, lambda *_: runner, process)
-    is_out_of_time = outcome.status == "interrupted" and outcome.signal == signal.SIGALRM
-    if outcome.status == "interrupted" and not (is_out_of_time and _is_interactive()):
-        raise SystemExit(outcome.exit_status)
-    if not (outcome.is_finished or is_out_of_time):
-        raise outcome.as_error()
+    if not _gives_a_result(outcome):
+        raise SystemExit(outcome.exit_status) if outcome.status == "interrupted" else outcome.as_error()
     if not runner.best:  # A probe was stopped.
         return runner.result
     model.eval().load_state_dict(runner.best["model"])
@@ -193,6 +190,11 @@ def fit(
 def _is_interactive() -> bool:
     """At a prompt or in a notebook, where no batch system waits for an exit status."""
     return hasattr(sys, "ps1") or hasattr(builtins, "__IPYTHON__")
+
+
+def _gives_a_result(outcome: Outcome) -> bool:
+    is_out_of_time = outcome.status == "interrupted" and outcome.signal == signal.SIGALRM
+    return outcome.is_finished or (is_out_of_time and _is_interactive())
 
 
 def _move_aside(run: RunFolder) -> None:
@@ -241,7 +243,7 @@ class _FitRunner(TrainRunner):
             with runtime.watchdog.during("waiting for MLflow", Sign.NONE):
                 finish_tracking(self._process.sender, [job.folder], destination)
             result = job.folder.read_result()
-            if outcome.is_finished or (outcome.signal == signal.SIGALRM and result["steps"]):
+            if _gives_a_result(outcome) and (outcome.is_finished or result["steps"]):
                 best = load_checkpoint(find_checkpoint(job.folder.path))
         self.result, self.best = runtime.world.broadcast((result, best))
         return outcome

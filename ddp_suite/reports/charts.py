@@ -15,11 +15,11 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
 from ddp_suite.reports.comparison import Comparison
-from ddp_suite.reports.curves import series
 from ddp_suite.reports.figures import drawing, shorten
 from ddp_suite.reports.rows import Row
 from ddp_suite.reports.scores import is_percentage
 from ddp_suite.reports.speed import Speed
+from ddp_suite.runs.records import series
 
 MOST_ROWS = 10  # As many as there are colours that can be told apart.
 _MOST_CURVES_A_ROW = 10

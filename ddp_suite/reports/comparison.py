@@ -12,7 +12,7 @@ from ddp_suite.reports.verdicts import Verdict, judge
 from ddp_suite.runs.config import shortened
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.keys import Trait, has_trait
-from ddp_suite.runs.records import Result, data_identity, higher_is_better, main_metric
+from ddp_suite.runs.records import Result, data_identity, higher_is_better, main_metric, series
 from ddp_suite.runs.sweep import SweepFolder
 
 
@@ -136,22 +136,18 @@ class Comparison:
     @cached_property
     def common_score(self) -> float | None:
         """The best that every scored run has reached after some epoch. None with one row, or no val."""
-        curves = [run.curve(self.figure) for row in self.rows for run in row.scored(self.figure)]
-        if (
-            self.split != "val"
-            or sum(bool(row.scored(self.figure)) for row in self.rows) < 2
-            or not all(curves)
-        ):
+        rows = [runs for row in self.rows if (runs := row.scored(self.figure))]
+        curves = [series(run.records, self.figure)[1] for runs in rows for run in runs]
+        if self.split != "val" or len(rows) < 2 or not all(curves):
             return None
-        return max((min((score for _, score in curve), key=self.rank) for curve in curves), key=self.rank)
+        return max((min(curve, key=self.rank) for curve in curves), key=self.rank)
 
     def seconds_to_common_score(self, run: RunSummary) -> float | None:
         if self.common_score is None or run.figures.get(self.figure) is None:
             return None
         common = self.rank(self.common_score)
-        return next(
-            (seconds for seconds, score in run.curve(self.figure) if self.rank(score) <= common), None
-        )
+        curve = zip(*series(run.records, self.figure, "elapsed"), strict=True)
+        return next((seconds for seconds, score in curve if self.rank(score) <= common), None)
 
     @cached_property
     def speeds(self) -> list[Speed | None]:

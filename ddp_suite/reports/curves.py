@@ -1,20 +1,11 @@
 """One run's learning curves."""
 
-from typing import Literal
-
 from matplotlib.ticker import MaxNLocator
 
 from ddp_suite.reports.figures import drawing, shorten
 from ddp_suite.reports.scores import headline_metrics
 from ddp_suite.runs.folder import RunFolder
-from ddp_suite.runs.records import Record
-
-
-def series(
-    records: list[Record], metric: str, against: Literal["epoch", "elapsed"] = "epoch"
-) -> tuple[list[float], list[float]]:
-    points = [r for r in records if r["kind"] == "epoch" and r["metrics"].get(metric) is not None]
-    return [point[against] for point in points], [point["metrics"][metric] for point in points]
+from ddp_suite.runs.records import series
 
 
 def draw_curves(folder: RunFolder) -> None:

@@ -89,11 +89,6 @@ class RunSummary:
             "parameters": result.get("parameters"),
         }
 
-    def curve(self, figure: str) -> list[tuple[float, float]]:
-        """The seconds and the value at each epoch that has one."""
-        epochs = (record for record in self.records if record["kind"] == "epoch")
-        return [(r["elapsed"], r["metrics"][figure]) for r in epochs if r["metrics"].get(figure) is not None]
-
 
 @dataclass(frozen=True)
 class Row:

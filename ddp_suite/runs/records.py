@@ -128,6 +128,13 @@ def blank_result() -> Result:
     }
 
 
+def series(
+    records: list[Record], metric: str, against: Literal["epoch", "elapsed"] = "epoch"
+) -> tuple[list[float], list[float]]:
+    points = [r for r in records if r["kind"] == "epoch" and r["metrics"].get(metric) is not None]
+    return [point[against] for point in points], [point["metrics"][metric] for point in points]
+
+
 def pause_key(share: float) -> str:
     """Of `pauses`."""
     return f"{share:.4g}"

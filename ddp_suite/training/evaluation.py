@@ -132,11 +132,10 @@ class _Thinned:
 
     def __init__(self, task: Task, images: int, batches: list[MicroBatch]) -> None:
         self._task = task
-        self._wanted = calibration_samples(images, len(task.classes))
-        places = np.full(images, -1)
-        places[self._wanted] = np.arange(len(self._wanted))
-        self._places = places
-        own = [places[batch.samples] for batch in batches]
+        wanted = calibration_samples(images, len(task.classes))
+        self._places = np.full(images, -1)
+        self._places[wanted] = np.arange(len(wanted))
+        own = [self._places[batch.samples] for batch in batches]
         self._kept = _Predictions([MicroBatch(each[each >= 0]) for each in own])
 
     def take(self, samples: Indices, targets: Tensor, loss: Tensor, predictions: dict[str, Tensor]) -> None:

@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from ddp_suite.models.export import example_input
 from ddp_suite.models.freezing import held_in_evaluation, start_training
 from ddp_suite.runs.logs import log
 from ddp_suite.training.components import Components
+from ddp_suite.training.exact import ExactSync
 
 _TRIAL_IMAGES = 5  # Hardly any parameter has as many values as an activation of that many.
 _USABLE_SHARE = 0.8  # Of the free memory. The rest goes to workspaces and to gaps between blocks.
@@ -64,7 +66,7 @@ class Needs(NamedTuple):
         return int((_USABLE_SHARE * free_bytes - self.fixed) / self.per_image)
 
 
-def needs_of(components: Components, runtime: Runtime) -> Needs:
+def _needs_of(components: Components, runtime: Runtime) -> Needs:
     """This rank works them out alone."""
     runtime = runtime.alone()
     model, task = copy.deepcopy((components.model, components.task))
@@ -83,7 +85,7 @@ def needs_of(components: Components, runtime: Runtime) -> Needs:
     return Needs(fixed, per_image * runtime.hardware.activation_overhead)
 
 
-def halved_until(size: int, most: int) -> int:
+def _halved_until(size: int, most: int) -> int:
     """Halving keeps the answer the same while the free memory varies a little."""
     while size > max(most, 2):
         size = -(-size // 2)
@@ -96,12 +98,12 @@ def with_a_micro_batch_that_fits(components: Components, runtime: Runtime, earli
         return components
     world = runtime.world
     with runtime.watchdog.during("finding the micro-batch that fits"):
-        needs = needs_of(components, runtime)
+        needs = _needs_of(components, runtime)
     world.any(False)  # Each rank looks once all have loaded their kernels and started their threads.
     free_bytes = runtime.free_memory()
     most = world.reduce(needs.most_images(free_bytes), min)
     whole = components.micro_batch_size(world.size)
-    size = halved_until(min(whole, earlier or whole), most)
+    size = _halved_until(min(whole, earlier or whole), most)
     if most < 2:
         raise UserError(
             f"Even 2 images a pass would not fit in a rank's {free_bytes / 2**30:.1f} GiB. Try "
@@ -110,6 +112,24 @@ def with_a_micro_batch_that_fits(components: Components, runtime: Runtime, earli
     chosen = replace(components.settings, micro_batch_size=size if size < whole else None)
     if not chosen.eval_batch_size:
         usual = chosen.evaluation_batch_size(components.order(world.size).batch_size)
-        chosen = replace(chosen, eval_batch_size=halved_until(usual, most))
+        chosen = replace(chosen, eval_batch_size=_halved_until(usual, most))
     log.info("trainer.micro_batch_size=auto is %d. About %s images a pass would fit.", size, f"{most:,}")
     return replace(components, settings=chosen)
+
+
+def advice_on_memory(components: Components, runtime: Runtime, free_bytes: int) -> str | None:
+    """After running out of the bytes that were free at the start. None if something else has taken them."""
+    size = components.micro_batch_size(runtime.world.size)
+    most = 0
+    with suppress(RuntimeError, MemoryError):
+        most = _needs_of(components, runtime).most_images(free_bytes)
+    if not 2 <= most < size:
+        return None
+    fitting = _halved_until(size, most)
+    remedy = f"trainer.micro_batch_size={fitting}"
+    if isinstance(components.sync, ExactSync):
+        remedy = f"sync.shards={-(-components.order(runtime.world.size).batch_size // fitting)}"
+    return (
+        f"Out of memory with {size} images a pass. {remedy} should fit, at the same global batch. "
+        "backend.checkpoint_activations=true saves memory too."
+    )

@@ -28,8 +28,7 @@ from ddp_suite.runs.records import Result
 from ddp_suite.training import checkpointer, startup
 from ddp_suite.training.checkpoint import Checkpoint
 from ddp_suite.training.components import Components
-from ddp_suite.training.exact import ExactSync
-from ddp_suite.training.memory import halved_until, needs_of, with_a_micro_batch_that_fits
+from ddp_suite.training.memory import advice_on_memory, with_a_micro_batch_that_fits
 from ddp_suite.training.probe import fit_probe
 from ddp_suite.training.trainer import Run, Trainer
 
@@ -147,20 +146,9 @@ class TrainRunner(Runner):
             if known_cause(error, None) is not OUT_OF_MEMORY or runtime.sync_batchnorm:
                 raise
             traceback.clear_frames(error.__traceback__)  # They hold the activations.
-            size = self._components.micro_batch_size(runtime.world.size)
-            most = 0
-            with suppress(RuntimeError, MemoryError):
-                most = needs_of(self._components, runtime).most_images(free_bytes)
-            if not 2 <= most < size:  # Something else has taken the memory.
-                raise
-            fitting = halved_until(size, most)
-            remedy = f"trainer.micro_batch_size={fitting}"
-            if isinstance(self._components.sync, ExactSync):
-                remedy = f"sync.shards={-(-self._components.order(runtime.world.size).batch_size // fitting)}"
-            raise JobError(
-                f"Out of memory with {size} images a pass. {remedy} should fit, at the same global batch. "
-                "backend.checkpoint_activations=true saves memory too."
-            ) from error
+            if advice := advice_on_memory(self._components, runtime, free_bytes):
+                raise JobError(advice) from error
+            raise
 
     def _seconds_left(self, key: Literal["time_limit", "time_budget"]) -> float:
         return self._components.settings.seconds(key) - (time.monotonic() - self._started)
