@@ -1,6 +1,6 @@
-"""ResNet-50 without gradients on one core, with backend.cpu_tuning's products against plain convolutions.
+"""ResNet-50 without gradients on one core, with backend.cpu_tuning against plain PyTorch.
 
-Validation, `evaluate`, `predict` and a frozen body all run this way.
+Validation, `evaluate`, `predict` and a probe's features all run this way.
 """
 
 import copy
@@ -23,7 +23,7 @@ BATCHES = ((8, 224), (128, 32))
 
 def timed_pass(model: nn.Module, images: torch.Tensor, precision: str, is_tuned: bool) -> Callable[[], float]:
     runtime = Runtime(precision=precision, channels_last=True, matmul_convolutions=is_tuned)
-    model = runtime.place(copy.deepcopy(model)).eval().requires_grad_(False)
+    model = runtime.folded(runtime.for_scoring(copy.deepcopy(model)))
     images = runtime.in_layout(images)
 
     def seconds() -> float:

@@ -43,6 +43,7 @@ trainer:
   eval_split: val
   log_every_steps: 50
   sampling: shuffle
+  progressive_resize: null
 
 backend:
   nproc: auto

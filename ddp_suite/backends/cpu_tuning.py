@@ -14,6 +14,7 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 # On these processors MKL's fp32 product runs at half the speed of oneDNN's.
 _MKL_IS_SLOW = "AMD" in processor_name() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_LARGE_MAP = 28 * 28  # From here on, oneDNN's forward pass is the faster on others too.
 _ONEDNN_BATCH = 16  # On one thread, torch keeps smaller 1x1 convolutions from oneDNN.
 
 
@@ -28,14 +29,13 @@ def keep_freed_memory() -> None:
 class MatmulConv2d(nn.Conv2d):
     """Computes as one matrix product where oneDNN's convolution is slow.
 
-    That is for 1x1 kernels, and for 3x3 kernels on maps of at most 2x2, where most taps see only padding.
+    That is for 1x1 kernels, for 3x3 kernels on maps of at most 2x2, where most taps see only padding, and for
+    those that halve a map of 4x4.
     """
 
     def forward(self, input: Tensor) -> Tensor:
         count, _, height, width = input.shape
         down, across = self.stride
-        if self.kernel_size != (1, 1) and (height > 2 or width > 2):
-            return super().forward(input)
         # One pixel fits either layout, and BatchNorm's backward is 20 times slower if its tensors claim both.
         pixels = (
             input.reshape(count, 1, 1, self.in_channels)
@@ -44,23 +44,41 @@ class MatmulConv2d(nn.Conv2d):
         )
         if self.kernel_size == (1, 1):
             pixels = pixels if self.stride == (1, 1) else pixels[:, ::down, ::across]
-            output = _product(pixels, self.weight.flatten(1), self.bias)
-        else:
-            rows = range(0, height, down)
-            columns = range(0, width, across)
-            windows = [(1 - row, 1 - column) for row in rows for column in columns]
-            matrix = _KernelWindows.apply(self.weight, windows, height, width)
-            output = _product(pixels.flatten(1), matrix, None)
-            output = output.view(count, len(rows), len(columns), self.out_channels)
+            output = _product(pixels, self.matrix(), self.bias)
+        elif height <= 2 and width <= 2:
+            output = _product(pixels.flatten(1), self.matrix((height, width)), None)
+            output = output.view(count, -(-height // down), -(-width // across), self.out_channels)
             output = output if self.bias is None else output + self.bias.to(output.dtype)
+        elif (height, width, down, across) == (4, 4, 2, 2):
+            output = _product(_four_patches(pixels), self.matrix(), self.bias)
+        else:
+            return super().forward(input)
         is_one_pixel = output.shape[1:3] == (1, 1)
         return output.view(count, self.out_channels, 1, 1) if is_one_pixel else output.permute(0, 3, 1, 2)
+
+    def matrix(self, size: tuple[int, int] | None = None) -> Tensor:
+        """The weights, to multiply a patch by, or with `size` a whole map."""
+        if not size:
+            is_pointwise = self.kernel_size == (1, 1)
+            return self.weight.flatten(1) if is_pointwise else self.weight.permute(0, 2, 3, 1).flatten(1)
+        rows, columns = (range(0, side, step) for side, step in zip(size, self.stride, strict=True))
+        windows = [(1 - row, 1 - column) for row in rows for column in columns]
+        matrix: Tensor = _KernelWindows.apply(self.weight, windows, *size)
+        return matrix
+
+
+def _four_patches(pixels: Tensor) -> Tensor:
+    """Of 3x3 pixels each, as the rows of a 2x2 map."""
+    padded = functional.pad(pixels, (0, 0, 1, 0, 1, 0))
+    patches = [padded[:, top : top + 3, left : left + 3] for top in (0, 2) for left in (0, 2)]
+    return torch.stack(patches, dim=1).reshape(len(pixels), 2, 2, 9 * pixels.shape[3])
 
 
 def _product(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     """Where MKL is slow, as a 1x1 convolution of a few long images, which goes to oneDNN."""
     is_fp32 = rows.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if not (_MKL_IS_SLOW and is_fp32) or rows.shape[:-1].numel() % _ONEDNN_BATCH or not rows.numel():
+    is_slow = _MKL_IS_SLOW or (rows.shape[1:-1].numel() >= _LARGE_MAP and not torch.is_grad_enabled())
+    if not (is_slow and is_fp32) or rows.shape[:-1].numel() % _ONEDNN_BATCH or not rows.numel():
         # Strided rows become a batch of tiny products, unless the matrix needs a gradient.
         return functional.linear(rows.contiguous(), matrix, bias)
     images = rows.reshape(_ONEDNN_BATCH, 1, -1, rows.shape[-1]).permute(0, 3, 1, 2)

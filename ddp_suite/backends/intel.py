@@ -30,7 +30,7 @@ class IntelPackage:
     def problem(self) -> str | None:
         """Judged from metadata: importing a mismatched build ends the process, past any `except`."""
         version = installed_version(self.distribution)
-        remedy = f"It needs torch 2.8 and the extra `{self.extra}`: see docs/backends.md."
+        remedy = f"It needs torch 2.8 and the extra `{self.extra}`: see docs/install.md."
         if version is None:
             return f"{self.distribution} is not installed. {remedy}"
         if version.split(".")[:2] != torch.__version__.split(".")[:2]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ddp_suite.backends.collectives import Collectives, new_cpu_group
 from ddp_suite.backends.cpu_tuning import MatmulConv2d, use_matmul_convolutions
 from ddp_suite.backends.devices import Cpu, Hardware
+from ddp_suite.backends.folding import fold_batch_norms
 from ddp_suite.backends.intel import IPEX
 from ddp_suite.backends.recomputing import checkpoint_blocks
 from ddp_suite.backends.shared_memory import SharedMemoryCollectives
@@ -137,6 +138,10 @@ class Runtime:
 
     def for_scoring(self, model: nn.Module) -> nn.Module:
         return self.place(model).eval().requires_grad_(False)
+
+    def folded(self, model: nn.Module) -> nn.Module:
+        """To score the weights that a placed model has now. A GPU would gain nothing: a bias is a kernel."""
+        return fold_batch_norms(model) if self.matmul_convolutions else model
 
     def optimize(
         self, model: nn.Module, optimizer: torch.optim.Optimizer

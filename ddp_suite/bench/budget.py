@@ -6,6 +6,7 @@ import itertools
 import math
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -31,10 +32,7 @@ def steps_within(
     """Every rank calls this, and gets the same answer."""
     world = runtime.world
     rehearsal = world.broadcast(min(_REHEARSED_SHARE * seconds_left(), _LONGEST_REHEARSAL_SECONDS))
-    step = time_steps(
-        replace(components, sync=copy.copy(components.sync)), runtime, rehearsal, loading=True
-    ).seconds
-    gc.collect()  # Frees the rehearsal's model and buckets.
+    step = _seconds_of_a_mean_step(components, runtime, rehearsal)
     scoring = world.reduce(_seconds_to_score_an_image(components, runtime), max) / world.size
     with runtime.watchdog.during("timing a checkpoint"):
         saving = _seconds_to_save(components, folder) if world.is_leader else 0
@@ -55,6 +53,19 @@ def steps_within(
             f"and about {ending:.0f} s are set aside for its scores. Raise it."
         )
     return steps
+
+
+def _seconds_of_a_mean_step(components: Components, runtime: Runtime, rehearsal: float) -> float:
+    """Under progressive resizing, each scale is timed."""
+    stages = Counter(components.settings.scales)
+    seconds = 0.0
+    for scale, count in stages.items():
+        own = replace(components, sync=copy.copy(components.sync))
+        seconds += (
+            count * time_steps(own, runtime, rehearsal / len(stages), loading=True, scale=scale).seconds
+        )
+        gc.collect()  # Frees the rehearsal's model and buckets.
+    return seconds / stages.total()
 
 
 def _seconds_to_score_an_image(components: Components, runtime: Runtime) -> float:

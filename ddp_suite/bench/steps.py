@@ -30,7 +30,9 @@ class StepTime:
         return self.images / self.seconds
 
 
-def time_steps(components: Components, runtime: Runtime, seconds: float, loading: bool) -> StepTime:
+def time_steps(
+    components: Components, runtime: Runtime, seconds: float, loading: bool, scale: float = 1
+) -> StepTime:
     """The mean whole step, over about that many seconds. Without `loading`, one batch is used again."""
     world = runtime.world
     model, task = copy.deepcopy((components.model, components.task))
@@ -38,7 +40,7 @@ def time_steps(components: Components, runtime: Runtime, seconds: float, loading
     images = next(components.full_micro_batches(world)).step_size
     loader = components.training_loader(runtime)
     workers = world.reduce(loader.workers, max) if loading else 0
-    with closing(loader.batches(components.full_micro_batches(world))) as loaded:
+    with closing(loader.batches(components.full_micro_batches(world, scale))) as loaded:
         batches: Iterator[tuple[MicroBatch, Batch]] = loaded
         if not loading:
             first_step = _next_step(loaded)

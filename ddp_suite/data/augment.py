@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from ddp_suite.data.to_device import to_device
 from ddp_suite.errors import UserError
 
 _Area = Annotated[float, Field(gt=0, le=1)]
+_Flip = bool | Literal["alternate"]
 _CROP_ATTEMPTS = 10
 _UINT8_ONLY = (
     "augment.transforms must turn a uint8 tensor into one of the same height and width. "
@@ -86,7 +87,7 @@ class CropFlip(Augment):
     """Pad with black, and crop back to size at a random place."""
 
     padding: NonNegativeInt = 4
-    flip: bool = True
+    flip: _Flip = True
 
     def geometry(self, pictures: Pictures, draws: Draws, preprocessing: Preprocessing) -> Tensor:
         stack = preprocessing.fit(pictures)
@@ -100,7 +101,7 @@ class CropFlip(Augment):
             cropped = torch.from_numpy(windows.numpy()[tuple(places)])
         else:
             cropped = windows[to_device(places, stack.device).unbind()]
-        return _mirror(cropped, numbers[:, 2] < 0.5) if self.flip else cropped
+        return _mirror(cropped, _flips(self.flip, draws, numbers[:, 2])) if self.flip else cropped
 
 
 @dataclass
@@ -109,11 +110,11 @@ class ResizedCrop(Augment):
 
     scale: tuple[_Area, _Area] = (0.08, 1.0)
     ratio: tuple[PositiveFloat, PositiveFloat] = (3 / 4, 4 / 3)
-    flip: bool = True
+    flip: _Flip = True
 
     def geometry(self, pictures: Pictures, draws: Draws, preprocessing: Preprocessing) -> Tensor:
         numbers = draws.uniform(2 * _CROP_ATTEMPTS + 3)
-        flips = (numbers[:, 0] < 0.5) & self.flip
+        flips = _flips(self.flip, draws, numbers[:, 0])
         mode = preprocessing.interpolation
         height, width = preprocessing.shape
         if preprocessing.fitting:  # Boxes are then cut from what evaluation shows, with detail to spare.
@@ -163,11 +164,21 @@ def _cut(picture: Tensor, top: int, left: int, height: int, width: int) -> Tenso
     )
 
 
+def _flips(flip: _Flip, draws: Draws, coins: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """With `alternate`, any two epochs in a row show each image both ways (Jordan 2024)."""
+    return draws.alternating() if flip == "alternate" else (coins < 0.5) & bool(flip)
+
+
 def _mirror(stack: Tensor, chosen: NDArray[np.bool_]) -> Tensor:
     """By selecting whole pictures, which is many times faster on a CPU than assigning them."""
     mirrored = stack.index_select(0, to_device(np.flatnonzero(chosen), stack.device)).flip(2)
     places = np.where(chosen, len(stack) + chosen.cumsum() - 1, np.arange(len(stack)))
     return torch.cat([stack, mirrored]).index_select(0, to_device(places, stack.device))
+
+
+def scaled(images: Tensor, scale: float) -> Tensor:
+    size = [max(1, round(scale * side)) for side in images.shape[2:]]
+    return functional.interpolate(images, size, mode="bilinear")
 
 
 def mix(images: Tensor, mixup: float, cutmix: float, *position: int) -> tuple[Tensor, float]:

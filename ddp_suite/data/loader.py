@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddp_suite.data.augment import Augment, mix
+from ddp_suite.data.augment import Augment, mix, scaled
 from ddp_suite.data.images import ArrayImages, Images
 from ddp_suite.data.order import MicroBatch
 from ddp_suite.data.preprocessing import Pictures, Preprocessing
@@ -107,6 +107,8 @@ class Loader:
         images = self._upload(pictures, self.device)
         if not (self.preprocessing.from_dataset == "float" or micro_batch.is_empty):
             images = self.preprocessing.normalise(images)
+        if micro_batch.scale != 1 and len(images):
+            images = scaled(images, micro_batch.scale)
         own_share = 1.0
         augment = self.augment
         if augment and (augment.mixup or augment.cutmix) and len(images):

@@ -21,6 +21,8 @@ class MicroBatch:
     is_last: bool = True
     """Whether it is this rank's last of the step."""
     repeats: Indices | None = None
+    scale: float = 1.0
+    """Of its images' sides, under progressive resizing."""
 
     @property
     def is_empty(self) -> bool:

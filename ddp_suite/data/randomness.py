@@ -33,6 +33,7 @@ class Purpose(IntEnum):
     DATASET = 9
     SOURCE = 10
     BALANCE = 11
+    FLIP = 12
 
 
 def key(*parts: int) -> int:
@@ -100,6 +101,11 @@ class Draws:
         """`count` numbers in [0, 1) for each sample."""
         counters = self.identities(self.samples)[:, None] * count + np.arange(count)
         return (_hashes(key(self.seed, Purpose.GEOMETRY, self.epoch), counters) >> np.uint64(11)) * 2.0**-53
+
+    def alternating(self) -> NDArray[np.bool_]:
+        """For each sample a coin that is tossed once, and turned over in every epoch."""
+        tosses = _hashes(key(self.seed, Purpose.FLIP), self.identities(self.samples)) >> np.uint64(63)
+        return np.asarray(tosses != self.epoch % 2)
 
     def generator_seeds(self) -> list[int]:
         return [

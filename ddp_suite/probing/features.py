@@ -60,8 +60,8 @@ class Extractor:
         if runtime.world.is_leader:
             with runtime.watchdog.during("opening the features' cache"):
                 self._open_store(model)
-        self._backbone = Backbone(runtime.place(model))
-        runtime.broadcast(model.state_dict().values())
+        runtime.broadcast(runtime.for_scoring(model).state_dict().values())
+        self._backbone = Backbone(runtime.folded(model))
 
     def _open_store(self, model: nn.Module) -> None:
         """Trial features tell apart the models that have the same weights, and pool or activate otherwise."""

@@ -55,7 +55,9 @@ def _config_of_format_2(stored: Config, classes: Callable[[], list[str]]) -> Con
     if "task" not in stored:
         stored = _config_of_second_layout(stored, classes)
     stored = _read_and_cut_as_it_was(_without_idle_folder_keys(stored), classes)
-    stored |= {"trainer": dict.fromkeys(("time_budget", "step_budget")) | stored["trainer"]}
+    stored |= {
+        "trainer": dict.fromkeys(("time_budget", "step_budget", "progressive_resize")) | stored["trainer"]
+    }
     stored |= {"backend": {"checkpoint_activations": False} | stored["backend"]}
     if stored.get("from_code"):
         stored = _without_digests_of_reprs(stored)

@@ -15,7 +15,7 @@ from ddp_suite.training.checkpoint import Weights
 
 _ADAPTER = "default"
 _RATE_OF_NEW_WEIGHTS = 1e-3
-_RATE_OVER_SIZE = 1 / 750  # docs/backbones.md has the runs that chose both.
+_RATE_OVER_SIZE = 1 / 750  # docs/measurements.md has the runs that chose both.
 
 
 @dataclass

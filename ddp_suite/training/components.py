@@ -4,7 +4,7 @@ import copy
 import logging
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +17,7 @@ from ddp_suite.backends.recomputing import checkpoint_blocks
 from ddp_suite.backends.runtime import Runtime
 from ddp_suite.backends.sync_batchnorm import synchronised_classes
 from ddp_suite.checking import settings
-from ddp_suite.data.augment import Augment
+from ddp_suite.data.augment import Augment, scaled
 from ddp_suite.data.labels import strata
 from ddp_suite.data.loader import Batch, Loader
 from ddp_suite.data.order import MicroBatch, Order
@@ -136,14 +136,22 @@ class Components:
         return -(-self.order(ranks).batch_size // self.micro_batches_per_step(ranks))
 
     def micro_batches(self, world: World, start: int, stop: int) -> Iterator[MicroBatch]:
-        """This rank's, for those steps."""
+        """This rank's, for those steps. They are at the images' whole size."""
         per_step = self.micro_batches_per_step(world.size)
         return self.order(world.size).micro_batches(start, stop, per_step, world.rank, world.size)
 
-    def full_micro_batches(self, world: World) -> Iterator[MicroBatch]:
+    def scaled_micro_batches(self, world: World, start: int, stop: int) -> Iterator[MicroBatch]:
+        """The same, as the run trains on them."""
+        scales = self.settings.scales
+        steps = self.settings.planned_steps(self.order(world.size).steps_per_epoch)
+        for each in self.micro_batches(world, start, stop):
+            yield replace(each, scale=scales[each.step * len(scales) // steps])
+
+    def full_micro_batches(self, world: World, scale: float = 1) -> Iterator[MicroBatch]:
         """Without end, and without an epoch's last step if it has another size."""
         size = next(self.micro_batches(world, 0, 1)).step_size
-        return (each for each in self.micro_batches(world, 0, sys.maxsize) if each.step_size == size)
+        endless = self.micro_batches(world, 0, sys.maxsize)
+        return (replace(each, scale=scale) for each in endless if each.step_size == size)
 
     def training_loader(self, runtime: Runtime) -> Loader:
         return self.data.loader("train", runtime.device, runtime.cores, self.augment, self.seed)
@@ -187,6 +195,8 @@ class Components:
         intensity = try_model(
             self.model, self.data.preprocessing, len(self.data.classes), backend, own_logits
         )
+        if self.adapt.takes_steps and self.settings.progressive_resize:
+            self._check_scales(backend)
         if self.adapt.probes and not job.has_checkpoint:
             self._check_probe()
         backend.fit_precision_to(intensity)
@@ -209,6 +219,20 @@ class Components:
             check_hooks(f"callbacks.{name}", callback)
             if isinstance(callback, Monitoring):
                 self.check_monitor(f"callbacks.{name}.monitor", callback.monitor, not callback.picks_best)
+
+    def _check_scales(self, backend: Backend) -> None:
+        runtime = Runtime(channels_last=backend.channels_last)
+        model = runtime.for_scoring(copy.deepcopy(self.model))
+        for scale in sorted(set(self.settings.scales)):
+            images = runtime.in_layout(scaled(example_input(self.data.preprocessing), scale))
+            try:
+                model(images)
+            except (RuntimeError, AssertionError, ValueError) as error:
+                raise UserError(
+                    f"The model cannot take images of {'x'.join(map(str, images.shape[2:]))}, which the "
+                    f"{scale:g} in trainer.progressive_resize gives: {error}\n"
+                    "Raise that entry, or set trainer.progressive_resize=null for a model of one size."
+                ) from error
 
     def _check_probe(self) -> None:
         """Fine-tuning does without one that cannot be."""

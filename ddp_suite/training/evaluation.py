@@ -71,6 +71,7 @@ def forward_passes(
     model: nn.Module, task: Task, passes: EvalLoader, runtime: Runtime
 ) -> Iterator[tuple[Indices, Tensor, Tensor]]:
     """Samples, logits and targets of this rank's batches. `model` is in evaluation mode."""
+    model = runtime.folded(model)
     for micro_batch, batch in passes:
         runtime.watchdog.note(f"evaluating image {micro_batch.samples[0]} of {len(passes.loader)}")
         with runtime.autocast():

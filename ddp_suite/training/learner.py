@@ -75,7 +75,7 @@ class Learner:
         self.stopwatch = Stopwatch(runtime)
         self._objective = _Objective(runtime.compiled(self.model), self.task)
         self._unread: list[tuple[MicroBatch, dict[str, Tensor]]] = []
-        self._passes_by_size = Counter[int]()
+        self._passes_by_size = Counter[torch.Size]()
         self.is_warming_up = False
         """Whether a pass since `read_meter` was among the first of its size."""
         self.gradient_norm = torch.tensor(math.nan)
@@ -155,8 +155,8 @@ class Learner:
     def _accumulate(self, micro_batch: MicroBatch, batch: Batch) -> None:
         runtime = self._runtime
         count = len(micro_batch.samples)
-        self._passes_by_size[count] += 1
-        self.is_warming_up |= self._passes_by_size[count] <= runtime.warm_up_passes
+        self._passes_by_size[batch.images.shape] += 1
+        self.is_warming_up |= self._passes_by_size[batch.images.shape] <= runtime.warm_up_passes
         runtime.seed(
             generator_seed(self._components.seed, Purpose.DROPOUT, micro_batch.step, micro_batch.index)
         )

@@ -88,8 +88,7 @@ class Timetable:
 
     @property
     def _planned_steps(self) -> int:
-        steps = self.settings.step_budget or self.settings.epochs * self.steps_per_epoch
-        return steps if self.takes_steps else 0
+        return self.settings.planned_steps(self.steps_per_epoch) if self.takes_steps else 0
 
     def epoch_of(self, step: int) -> int:
         return -(-step // self.steps_per_epoch)

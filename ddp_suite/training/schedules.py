@@ -58,6 +58,14 @@ class exponential:
 
 
 @dataclass(frozen=True)
+class linear:
+    min_lr: NonNegativeFloat = 0.0
+
+    def __call__(self, rate: float, now: Moment) -> float:
+        return rate + (self.min_lr - rate) * now.tick / now.ticks
+
+
+@dataclass(frozen=True)
 class cosine:
     min_lr: NonNegativeFloat = 0.0
 

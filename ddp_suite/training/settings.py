@@ -9,6 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from ddp_suite.errors import UserError
 
 _BatchSize = Annotated[int, Field(ge=2)]  # BatchNorm cannot train on one image.
+_Scale = Annotated[float, Field(gt=0, le=1)]
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class TrainerSettings:
     eval_split: Literal["val", "test"] = "val"
     log_every_steps: PositiveInt = 50
     sampling: Literal["shuffle", "balanced"] = "shuffle"
+    progressive_resize: list[_Scale] | None = None
+    """The run is cut into equal stages, and each trains on images scaled by its entry."""
 
     def __post_init__(self) -> None:
         self.seconds("time_limit")
@@ -41,6 +44,14 @@ class TrainerSettings:
     def largest_pass(self) -> int | None:
         """`auto` sets no limit until a rank has looked at its memory."""
         return None if self.micro_batch_size == "auto" else self.micro_batch_size
+
+    @property
+    def scales(self) -> list[float]:
+        return self.progressive_resize or [1.0]
+
+    def planned_steps(self, steps_per_epoch: int) -> int:
+        """Over which the schedule and the scales are laid. `max_steps` only stops them."""
+        return self.step_budget or self.epochs * steps_per_epoch
 
     def global_batch_size(self, ranks: int) -> int:
         size = self.batch_size_per_rank * ranks if self.batch_size_per_rank else self.batch_size

@@ -256,7 +256,7 @@ class Trainer:
             self._record("epoch", 0, as_metrics(self._validate()), details)
         elif self.step == 0 and self._settings.eval_at_start:
             self._record("epoch", 0, as_metrics(self._validate()))
-        micro_batches = self._components.micro_batches(self._world, self.step, self.total_steps)
+        micro_batches = self._components.scaled_micro_batches(self._world, self.step, self.total_steps)
         with closing(self._components.training_loader(self._runtime).batches(micro_batches)) as batches:
             while self._progress.epoch_meter.count or not self._is_over():
                 self._train_epoch(batches)

@@ -18,7 +18,7 @@ def test_matrix_products_give_a_convolutions_outputs_and_gradients(kernel, strid
     use_matmul_convolutions(tuned, True)
     assert type(tuned) is MatmulConv2d
     assert tuned.state_dict().keys() == plain.state_dict().keys()
-    for shape in [(1, 1), (2, 2), (1, 2), (2, 1), (3, 3), (2, 5)]:
+    for shape in [(1, 1), (2, 2), (1, 2), (2, 1), (3, 3), (2, 5), (4, 4)]:
         images, results = torch.randn(4, 3, *shape, dtype=torch.double, requires_grad=True), []
         for layer in (plain, tuned):
             output = layer(images)

@@ -140,3 +140,12 @@ def test_mixed_images_hold_the_share_that_their_labels_get(options, kinds):
         if batch.own_share < 1:
             seen.add(len(batch.images[0].unique()))
     assert seen == kinds
+
+
+@pytest.mark.parametrize("augment", [CropFlip(0, "alternate"), ResizedCrop((1, 1), (1, 1), "alternate")])
+def test_alternating_flips_show_each_image_both_ways_in_any_two_epochs(augment):
+    pictures = noise(200, SIZE, SIZE)
+    first, second, third = (augment(pictures, draws(200, epoch), PLAIN) for epoch in range(3))
+    assert second.equal(first.flip(2)) and third.equal(first)
+    assert 70 < (first == pictures).flatten(1).all(dim=1).sum() < 130
+    assert augment(pictures[50:53], Draws(0, 1, np.arange(50, 53)), PLAIN).equal(second[50:53])

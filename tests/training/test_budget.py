@@ -61,6 +61,15 @@ def test_the_plan_fills_the_budget_with_steps_scores_and_saves(fit, paces, hours
     assert (result["step_budget"], steps % 4 == 0 or not last_epoch_is_whole) == (steps, True)
 
 
+def test_the_plan_allows_for_the_cheaper_steps_of_smaller_images(fit, paces, monkeypatch):
+    usual = fit(into="usual", trainer={"time_budget": "10h"}).result["steps"]
+    monkeypatch.setattr(
+        budget, "time_steps", lambda *_, scale, **__: SimpleNamespace(seconds=6000 * scale**2)
+    )
+    trainer = {"time_budget": "10h", "progressive_resize": [0.5, 0.5, 1]}
+    assert fit(kit.MeanColour(), trainer=trainer).result["steps"] == usual
+
+
 def test_a_budget_that_leaves_no_step_is_refused(fit, paces):
     with pytest.raises(UserError, match="leaves no time to train"):
         fit(trainer={"time_budget": "1h"})

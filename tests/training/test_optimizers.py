@@ -11,7 +11,7 @@ from hydra.utils import instantiate
 from torch import nn
 from torch.nn import functional
 
-from ddp_suite import models
+from ddp_suite import models, training
 from ddp_suite.data.order import Order
 from ddp_suite.training.optimizers import OptimizerFactory, learning_rates
 
@@ -21,7 +21,7 @@ NAMES = ["lars", "lamb", "muon"]
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
-def test_each_step_is_timms_own_across_a_resume(shell, name):
+def test_each_step_is_the_optimizers_own_across_a_resume(shell, name):
     job = [*TINY, *PLAIN_NET, f"optimizer={name}", "scheduler=constant", "trainer.log_every_steps=1"]
     run = shell.resume(shell.train(*job, "trainer.max_steps=3"), "trainer.max_steps=8")
     pixels, labels = kit.pattern_images(50, 1)
@@ -33,11 +33,8 @@ def test_each_step_is_timms_own_across_a_resume(shell, name):
         (loss := functional.cross_entropy(model(images[samples]), labels[samples])).backward()
         optimizer.step()
         losses.append(loss.item())
-    tolerance = 1e-3 if name == "muon" else 1e-5  # It orthogonalises in bf16.
-    assert [record["metrics"]["loss"] for record in run.records("step")] == pytest.approx(
-        losses, rel=tolerance
-    )
-    assert_same_weights(run.weights(), model.state_dict(), tolerance)
+    assert [record["metrics"]["loss"] for record in run.records("step")] == pytest.approx(losses, rel=1e-5)
+    assert_same_weights(run.weights(), model.state_dict())
 
 
 @pytest.mark.slow
@@ -53,6 +50,53 @@ def test_exact_keeps_its_bits_through_a_kill_on_other_ranks(shell, name):
     unbroken = shell.train(*job, into="unbroken")
     run = shell.train(*job, "backend.nproc=3", "backend.restarts=1", *trouble("SIGKILL", 6))
     assert run.result["restarts"] == 1 and run.bits() == unbroken.bits()
+
+
+def polar_by_svd(matrix, steps):
+    left, values, right = torch.linalg.svd(matrix / matrix.norm(), full_matrices=False)
+    for _ in range(steps):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return left * values @ right
+
+
+@pytest.mark.parametrize("shape", [(4, 9), (9, 4), (5, 3, 3, 3)])
+@pytest.mark.parametrize(("nesterov", "kernel_rms"), [(True, None), (False, 0.03)])
+def test_muon_is_sgds_direction_with_its_singular_values_evened_out(shape, nesterov, kernel_rms):
+    torch.manual_seed(0)
+    weight = torch.randn(shape, dtype=torch.double)
+    weight = weight.contiguous(memory_format=torch.channels_last) if len(shape) == 4 else weight
+    expected, travelled = weight.clone(), torch.zeros_like(weight)
+    muon = training.Muon([weight], 0.1, 0.6, nesterov, 0.5, ns_steps=3, kernel_rms=kernel_rms)
+    sgd = torch.optim.SGD([travelled], 1, 0.6, nesterov=nesterov)
+    for _ in range(3):
+        weight.grad = travelled.grad = torch.randn_like(weight)
+        muon.step()
+        travelled.zero_()
+        sgd.step()
+        is_held = kernel_rms and len(shape) == 4
+        expected *= kernel_rms * expected.numel() ** 0.5 / expected.norm() if is_held else 0.95
+        direction = polar_by_svd(travelled.flatten(1), 3)
+        expected += 0.1 * 0.2 * max(direction.shape) ** 0.5 * direction.view(shape)
+        torch.testing.assert_close(weight, expected)
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (1, 1, 7), (7, 1)])
+def test_muon_gives_what_is_no_matrix_to_adamw(shape):
+    torch.manual_seed(0)
+    ours, theirs = torch.ones(shape), torch.ones(shape)
+    optimizers = training.Muon([ours], 0.1), torch.optim.AdamW([theirs], 0.1, (0.9, 0.95), weight_decay=0.05)
+    for _ in range(3):
+        ours.grad = theirs.grad = torch.randn(shape)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_muon_leaves_zeros_with_no_gradient_at_zero():
+    weight = torch.zeros(4, 4, 3, 3)
+    weight.grad = torch.zeros_like(weight)
+    training.Muon([weight], kernel_rms=0.03).step()
+    assert weight.eq(0).all()
 
 
 def rates(model, **settings):

@@ -21,6 +21,10 @@ CURVES = {
         lambda _: training.cosine(0.01),
         lambda o, ticks, per_epoch: reference.CosineAnnealingLR(o, ticks, 0.01),
     ),
+    "linear": (
+        lambda _: training.linear(0.01),
+        lambda o, ticks, per_epoch: reference.LinearLR(o, 1.0, 0.1, ticks),
+    ),
     "exponential": (
         lambda _: training.exponential(0.8),
         lambda o, ticks, per_epoch: reference.ExponentialLR(o, 0.8 ** (1 / per_epoch)),

@@ -47,6 +47,7 @@ _OF_STEPS = (
     "trainer.max_steps",
     "trainer.time_budget",
     "trainer.step_budget",
+    "trainer.progressive_resize",
 )
 
 

@@ -1,0 +1,2 @@
+_target_: ddp_suite.training.linear
+min_lr: 0.0
