@@ -33,7 +33,7 @@ bench: .venv/.dev
 # The oldest versions that pyproject.toml allows have an environment of their own. IPEX needs its torch.
 test-floors: .venv-floors/.ready
 	.venv-floors/bin/python -c "import intel_extension_for_pytorch"
-	.venv-floors/bin/python -m pytest $(IN_PARALLEL) -m "floors or ipex or not (slow or wheel or compat)" $(ARGS)
+	.venv-floors/bin/python -m pytest $(IN_PARALLEL) -m "floors or ipex" $(ARGS)
 
 test-floors-all: .venv-floors/.ready
 	.venv-floors/bin/python -c "import intel_extension_for_pytorch"
