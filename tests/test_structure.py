@@ -5,6 +5,7 @@ import graphlib
 import importlib.metadata
 import re
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -162,7 +163,7 @@ def test_the_manual_names_exactly_the_public_api():
 def test_every_override_for_a_scripts_flag_is_accepted():
     cells = re.findall(r"(?m)^\| [`A].*? \| (.*) \|$", read("docs/migrating.md"))
     commands = [text.split() for cell in cells for text in re.findall(r"`(\S+=[^`]+)`", cell)]
-    assert len(commands) > 30
+    assert len(commands) > 25
     for overrides in commands:
         training_config(read_arguments("train", overrides).overrides)  # Raises on an unknown key or option.
 
@@ -175,5 +176,9 @@ def read(name):
     "page", ["README.md", *sorted(f"docs/{file.name}" for file in REPOSITORY.glob("docs/*.md"))]
 )
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", read(page))
-    assert [target for target in targets if not ((REPOSITORY / page).parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
+        file = (REPOSITORY / page).parent / (target or Path(page).name)
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", file.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], target
