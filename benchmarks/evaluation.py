@@ -23,7 +23,7 @@ BATCHES = ((8, 224), (128, 32))
 
 def timed_pass(model: nn.Module, images: torch.Tensor, precision: str, is_tuned: bool) -> Callable[[], float]:
     runtime = Runtime(precision=precision, channels_last=True, matmul_convolutions=is_tuned)
-    model = runtime.folded(runtime.for_scoring(copy.deepcopy(model)))
+    model = runtime.folded(runtime.for_scoring(copy.deepcopy(model)), images[:1])
     images = runtime.in_layout(images)
 
     def seconds() -> float:

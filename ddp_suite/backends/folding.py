@@ -1,24 +1,58 @@
 """A copy of a model for scoring, in which each BatchNorm is part of the convolution before it."""
 
 import copy
-from collections import Counter
+from contextlib import ExitStack
 from functools import cached_property
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
 from ddp_suite.backends.cpu_tuning import MatmulConv2d
 
+_TOLERANCE = 1e-3  # Rounding moves the outputs of a deep model by about a hundredth of this.
 
-def fold_batch_norms(model: nn.Module) -> nn.Module:
-    """`model` is in evaluation mode, and stays as it is. The copy does not follow later changes to it."""
-    if not (pairs := _pairs(model)):
+
+@torch.no_grad()
+def fold_batch_norms(model: nn.Module, example: Tensor) -> nn.Module:
+    """The copy, if it gives the model's outputs for the example, and else the model itself.
+
+    `model` is in evaluation mode, and stays as it is. The copy does not follow later changes to it.
+    """
+    if not any(map(_has_fixed_statistics, model.modules())):
         return model
-    model = _sharing_weights(model)
-    for first, second in pairs:
-        _fold(model.get_submodule(first), model.get_submodule(second))
-    return model
+    try:
+        tensors = (*model.parameters(), *model.buffers())
+        folded = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
+        expected, pairs = _output_and_pairs(folded, example)
+        for convolution, norm in pairs:
+            _fold(convolution, norm)
+        torch.testing.assert_close(folded(example), expected, rtol=_TOLERANCE, atol=_TOLERANCE)
+    except Exception:  # The model's own code uses these layers in some other way, and can fail in any.
+        return model
+    return folded
+
+
+def _output_and_pairs(model: nn.Module, example: Tensor) -> tuple[object, list[tuple[nn.Module, nn.Module]]]:
+    """The pairs are each convolution and the norm that is handed its output, unchanged."""
+    makers: dict[Tensor, tuple[nn.Module, int]] = {}
+    feeders: dict[nn.Module, nn.Module | None] = {}
+
+    def note_output(convolution: nn.Module, inputs: object, output: Tensor) -> None:
+        makers[output] = convolution, output._version  # An operation in place raises the version.
+
+    def note_input(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        convolution, version = makers.pop(inputs[0], (None, None))
+        feeders[norm] = convolution if version == inputs[0]._version else None
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if type(layer) in (nn.Conv2d, MatmulConv2d) and not layer._forward_hooks:
+                hooks.enter_context(layer.register_forward_hook(note_output))
+            elif _has_fixed_statistics(layer):
+                hooks.enter_context(layer.register_forward_pre_hook(note_input))
+        output = model(example)
+    return output, [(convolution, norm) for norm, convolution in feeders.items() if convolution]
 
 
 def _fold(convolution: nn.Module, norm: nn.Module) -> None:
@@ -59,40 +93,6 @@ class _FoldedNorm(nn.BatchNorm2d):
         return input
 
 
-def _pairs(model: nn.Module) -> list[tuple[str, str]]:
-    """The names of each convolution and norm that nothing but each other uses, as the model's graph shows."""
-    layers = dict(model.named_modules())
-    norms = {name for name, layer in layers.items() if _has_fixed_statistics(layer)}
-    if not norms or any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers.values()):
-        return []
-    try:
-        # A forward may store what it is given, so a copy is traced. The wrapper leaves its options unset.
-        nodes = _Tracer().trace(nn.Sequential(_sharing_weights(model))).nodes
-    except Exception:  # Its code depends on the tensors' values or shapes, and can fail in any way.
-        return []
-    calls = {node: str(node.target).partition(".")[2] for node in nodes if node.op == "call_module"}
-    uses = Counter(calls.values())
-    uses.update(
-        str(node.target).partition(".")[2].rpartition(".")[0] for node in nodes if node.op == "get_attr"
-    )
-    return [
-        (name, calls[user])
-        for node, name in calls.items()
-        if type(layers[name]) in (nn.Conv2d, MatmulConv2d) and uses[name] == len(node.users) == 1
-        for user in node.users
-        if calls.get(user) in norms and uses[calls[user]] == 1
-    ]
-
-
 def _has_fixed_statistics(layer: nn.Module) -> bool:
     """A subclass, such as timm's with an activation, does more than normalise."""
     return type(layer) is nn.BatchNorm2d and not layer.training and layer.running_mean is not None
-
-
-class _Tracer(fx.Tracer):
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return isinstance(m, MatmulConv2d) or super().is_leaf_module(m, module_qualified_name)
-
-
-def _sharing_weights(model: nn.Module) -> nn.Module:
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})

@@ -24,6 +24,7 @@ from ddp_suite.launch.watchdog import Watchdog
 from ddp_suite.launch.world import World
 from ddp_suite.runs.records import BackendUsed
 
+_MOST_BATCH_SIZES = 4  # Whole and last steps, each cut unevenly.
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -139,9 +140,9 @@ class Runtime:
     def for_scoring(self, model: nn.Module) -> nn.Module:
         return self.place(model).eval().requires_grad_(False)
 
-    def folded(self, model: nn.Module) -> nn.Module:
+    def folded(self, model: nn.Module, example: Tensor) -> nn.Module:
         """To score the weights that a placed model has now. A GPU would gain nothing: a bias is a kernel."""
-        return fold_batch_norms(model) if self.matmul_convolutions else model
+        return fold_batch_norms(model, self.in_layout(example)) if self.matmul_convolutions else model
 
     def optimize(
         self, model: nn.Module, optimizer: torch.optim.Optimizer
@@ -158,11 +159,14 @@ class Runtime:
         )
         return model, optimizer
 
-    def compiled(self, model: nn.Module) -> nn.Module:
-        """A graph for each batch size. After an epoch's short last batch, torch would use a general one."""
+    def compiled(self, model: nn.Module, image_sizes: int) -> nn.Module:
+        """A graph for each shape. After an epoch's short last batch, torch would use a general one."""
         if not self.compile:
             return model
-        return cast(nn.Module, torch.compile(model, mode=self.compile, dynamic=False))
+        compiled = torch.compile(model, mode=self.compile, dynamic=False)
+        config = torch._dynamo.config  # Past its limit, the last and largest images would run uncompiled.
+        config.recompile_limit = max(config.recompile_limit, _MOST_BATCH_SIZES * image_sizes)
+        return cast(nn.Module, compiled)
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Give every rank rank 0's values, in place."""

@@ -61,7 +61,7 @@ class Extractor:
             with runtime.watchdog.during("opening the features' cache"):
                 self._open_store(model)
         runtime.broadcast(runtime.for_scoring(model).state_dict().values())
-        self._backbone = Backbone(runtime.folded(model))
+        self._backbone = Backbone(runtime.folded(model, example_input(data.preprocessing, 1)))
 
     def _open_store(self, model: nn.Module) -> None:
         """Trial features tell apart the models that have the same weights, and pool or activate otherwise."""

@@ -222,11 +222,14 @@ class Components:
 
     def _check_scales(self, backend: Backend) -> None:
         runtime = Runtime(channels_last=backend.channels_last)
-        model = runtime.for_scoring(copy.deepcopy(self.model))
+        model, task = copy.deepcopy((self.model, self.task))
+        runtime.place(model).train()
+        batch = self.example_batch(runtime)
         for scale in sorted(set(self.settings.scales)):
-            images = runtime.in_layout(scaled(example_input(self.data.preprocessing), scale))
+            images = runtime.in_layout(scaled(batch.images, scale))
             try:
-                model(images)
+                with torch.no_grad():
+                    task.cpu().training_step(model, Batch(images, batch.targets))
             except (RuntimeError, AssertionError, ValueError) as error:
                 raise UserError(
                     f"The model cannot take images of {'x'.join(map(str, images.shape[2:]))}, which the "

@@ -22,6 +22,7 @@ from ddp_suite.data.order import MicroBatch, evaluation_batches
 from ddp_suite.data.randomness import Indices
 from ddp_suite.data.to_device import to_device
 from ddp_suite.launch.world import World
+from ddp_suite.models.export import example_input
 from ddp_suite.runs.records import Metrics
 from ddp_suite.tasks import Classification, Task
 from ddp_suite.tasks.calibration import calibration_samples
@@ -71,7 +72,7 @@ def forward_passes(
     model: nn.Module, task: Task, passes: EvalLoader, runtime: Runtime
 ) -> Iterator[tuple[Indices, Tensor, Tensor]]:
     """Samples, logits and targets of this rank's batches. `model` is in evaluation mode."""
-    model = runtime.folded(model)
+    model = runtime.folded(model, example_input(passes.loader.preprocessing, 1))
     for micro_batch, batch in passes:
         runtime.watchdog.note(f"evaluating image {micro_batch.samples[0]} of {len(passes.loader)}")
         with runtime.autocast():

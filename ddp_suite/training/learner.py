@@ -73,7 +73,8 @@ class Learner:
             if state["loss_scale"]:
                 self._scaler.load_state_dict(state["loss_scale"])
         self.stopwatch = Stopwatch(runtime)
-        self._objective = _Objective(runtime.compiled(self.model), self.task)
+        compiled = runtime.compiled(self.model, len(set(components.settings.scales)))
+        self._objective = _Objective(compiled, self.task)
         self._unread: list[tuple[MicroBatch, dict[str, Tensor]]] = []
         self._passes_by_size = Counter[torch.Size]()
         self.is_warming_up = False

@@ -23,7 +23,7 @@ class Muon(Optimizer):
     """Matrices and kernels follow their momentum, orthogonalised. Biases and norms get AdamW.
 
     With `kernel_rms`, convolutions are scaled to that root mean square before each step, in place of weight
-    decay. That is for a model in which a normalisation layer follows each of them.
+    decay. That is for a model where a norm follows each of them, by the batch's own statistics.
     """
 
     def __init__(
@@ -45,12 +45,12 @@ class Muon(Optimizer):
             loss = closure() if closure else None
         for group in self.param_groups:
             for weight in (weight for weight in group["params"] if weight.grad is not None):
-                if group["kernel_rms"] and weight.dim() > 2:
+                is_matrix = weight.dim() > 1 and min(len(weight), weight[0].numel()) > 1
+                if group["kernel_rms"] and group["lr"] and is_matrix and weight.dim() == 4:
                     weight.mul_(group["kernel_rms"] / weight.square().mean().sqrt().clamp(min=_EPSILON))
                 else:
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
                 state = self.state[weight]
-                is_matrix = weight.dim() > 1 and min(len(weight), weight[0].numel()) > 1
                 update = _muon(weight.grad, state, group) if is_matrix else _adam(weight.grad, state)
                 weight.sub_(update, alpha=group["lr"])
         return loss

@@ -133,7 +133,10 @@ def _announce_resume(job: Job, stored: Config, components: Components, result: R
     listed = "".join(f"; {key} was {old} and is now {new}" for key, (old, new) in changes.items())
     log.info("Resuming at step %d%s", result["resumed_at_steps"][-1], listed)
     if {"trainer.epochs", "trainer.step_budget", "trainer.time_budget"} & set(changes):
-        log.info("The learning-rate schedule is laid over the new length.")
+        stages = ", with the stages of trainer.progressive_resize," * bool(
+            components.settings.progressive_resize
+        )
+        log.info("The learning-rate schedule%s is laid over the new length.", stages)
     before, now = (dict(run["backend"] or {}) for run in (job.earlier, result))
     if before.get("precision", now["precision"]) != now["precision"] and "backend.precision" not in changes:
         log.warning(

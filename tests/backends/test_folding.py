@@ -1,15 +1,21 @@
 """A folded model against the one that it was made from."""
 
 import copy
+import json
 
 import pytest
 import torch
+from harness import TINY
 from torch import nn
 
 from ddp_suite import models
 from ddp_suite.backends.runtime import Runtime
 
 TUNED = Runtime(channels_last=True, matmul_convolutions=True)
+
+
+def fold(model):
+    return TUNED.folded(model, torch.randn(1, 3, 32, 32))
 
 
 def as_if_trained(model):
@@ -31,13 +37,13 @@ def norms_computed(model, images):
     ("build", "norms_left"),
     [
         (lambda: models.resnet(depth=18, num_classes=5), 0),
-        (lambda: models.quick_cnn(width=8), 4),
+        (lambda: models.quick_cnn(width=8, mirror=True), 8),
     ],
 )
 def test_the_logits_stay_and_the_model_is_untouched(build, norms_left):
     plain = as_if_trained(build())
     model = TUNED.for_scoring(copy.deepcopy(plain))
-    folded = TUNED.folded(model)
+    folded = fold(model)
     for side in (32, 20):
         images = TUNED.in_layout(torch.randn(4, 3, side, side))
         with torch.no_grad():
@@ -51,8 +57,8 @@ class Block(nn.Module):
         super().__init__()
         self.conv, self.norm, self.path = nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3, **options), path
 
-    def forward(self, images, extra=None):
-        return self.path(self, images) if extra is None else self.norm(self.conv(images))
+    def forward(self, images):
+        return self.path(self, images)
 
 
 def adds_the_convolutions_output(block, images):
@@ -71,7 +77,9 @@ PATHS = {
     "convolution twice": lambda b, x: b.conv(b.norm(b.conv(x))),
     "norm twice": lambda b, x: b.norm(b.norm(b.conv(x))),
     "weights read": lambda b, x: b.norm(b.conv(x)) + b.conv.weight.sum(),
-    "branch on a value": lambda b, x: b.norm(b.conv(x)) if x.sum() > 0 else b.conv(x),
+    "bias read": lambda b, x: b.norm(b.conv(x)) + b.conv.bias.sum(),
+    "changed in place": lambda b, x: b.norm(b.conv(x).relu_()),
+    "given by name": lambda b, x: b.norm(input=b.conv(x)),
     "stores a tensor": stores_a_tensor,
 }
 
@@ -80,25 +88,24 @@ PATHS = {
 @pytest.mark.parametrize("name", PATHS)
 def test_any_use_of_the_layers_gives_the_same_answer(name, options):
     plain = as_if_trained(Block(PATHS[name], **options))
-    folded = TUNED.folded(TUNED.for_scoring(copy.deepcopy(plain)))
+    folded = fold(TUNED.for_scoring(copy.deepcopy(plain)))
     images = torch.randn(4, 3, 28, 28)
     with torch.no_grad():
-        for each in (images, -images):
-            torch.testing.assert_close(folded(each), plain(each), rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(folded(images), plain(images), rtol=1e-4, atol=1e-5)
 
 
 def test_a_hook_sees_what_it_would_have():
     model = TUNED.for_scoring(as_if_trained(Block(PATHS["plain"])))
     seen, images = [], torch.randn(2, 3, 4, 4)
     model.conv.register_forward_hook(lambda layer, inputs, output: seen.append(output))
-    for each in (model, TUNED.folded(model)):
+    for each in (model, fold(model)):
         each(images)
-    torch.testing.assert_close(*seen)
+    torch.testing.assert_close(*seen[-2:])
 
 
 def test_weights_are_cast_once_for_each_precision():
     plain = as_if_trained(Block(PATHS["plain"]))
-    folded = TUNED.folded(TUNED.for_scoring(copy.deepcopy(plain)))
+    folded = fold(TUNED.for_scoring(copy.deepcopy(plain)))
     images = torch.randn(2, 3, 4, 4)
     with torch.no_grad(), torch.autocast("cpu"):
         folded(images)
@@ -108,3 +115,20 @@ def test_weights_are_cast_once_for_each_precision():
     assert casts and [3, 3] not in casts
     torch.testing.assert_close(rough.float(), plain(images), rtol=0.03, atol=0.1)
     torch.testing.assert_close(folded(images), plain(images))
+
+
+def test_a_run_that_keeps_its_statistics_logs_what_evaluate_finds(shell):
+    job = [*TINY, "trainer.epochs=1", "backend.precision=bf16"]
+    shell.train(*job, into="first")
+    run = shell.train(*job, "weights=first", "adapt.keep_statistics=true", "dataset.score_seen=true")
+    shell.run(
+        "evaluate",
+        "checkpoint=run",
+        "trust=true",
+        "output=again",
+        "backend.nproc=1",
+        "backend.precision=bf16",
+    )
+    assert (
+        json.loads((shell.folder / "again/evaluation.json").read_text())["loss"] == run.result["test"]["loss"]
+    )

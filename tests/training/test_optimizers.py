@@ -80,11 +80,14 @@ def test_muon_is_sgds_direction_with_its_singular_values_evened_out(shape, neste
         torch.testing.assert_close(weight, expected)
 
 
-@pytest.mark.parametrize("shape", [(), (7,), (1, 1, 7), (7, 1)])
+@pytest.mark.parametrize("shape", [(), (7,), (1, 1, 7), (7, 1, 1)])
 def test_muon_gives_what_is_no_matrix_to_adamw(shape):
     torch.manual_seed(0)
     ours, theirs = torch.ones(shape), torch.ones(shape)
-    optimizers = training.Muon([ours], 0.1), torch.optim.AdamW([theirs], 0.1, (0.9, 0.95), weight_decay=0.05)
+    optimizers = (
+        training.Muon([ours], 0.1, kernel_rms=0.03),
+        torch.optim.AdamW([theirs], 0.1, (0.9, 0.95), weight_decay=0.05),
+    )
     for _ in range(3):
         ours.grad = theirs.grad = torch.randn(shape)
         for optimizer in optimizers:
