@@ -173,7 +173,10 @@ def read(name):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *sorted(f"docs/{file.name}" for file in REPOSITORY.glob("docs/*.md"))]
+    "page",
+    sorted(
+        str(file.relative_to(REPOSITORY)) for at in ("", "docs/") for file in REPOSITORY.glob(f"{at}*.md")
+    ),
 )
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):

@@ -12,7 +12,7 @@ from ddp_suite.data.images import Images
 from ddp_suite.data.labels import Labels, strata
 from ddp_suite.data.randomness import Indices, Purpose, permutation
 from ddp_suite.data.source import Mask, Source
-from ddp_suite.errors import UserError
+from ddp_suite.errors import UserError, counted
 
 Groups = NDArray[Any] | None
 _SCORE_SEEN = "Give the data a val split of new images, or add dataset.score_seen=true."
@@ -167,7 +167,7 @@ def _with_val(source: Source, is_held: Mask, how: str, spares_seen: bool, copies
     if spares_seen:
         how += " of the images that the weights were not trained on"
     if source.groups is not None:
-        how += f" ({len(np.unique(source.groups[is_held])):,} whole groups)"
+        how += f" ({counted(len(np.unique(source.groups[is_held])), 'whole group')})"
     if source.groups is not None and account.guessed_groups:
         source = source.noting(f"groups are {account.guessed_groups} (dataset.groups=false ignores them)")
     if copies is not None:

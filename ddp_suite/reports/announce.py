@@ -4,6 +4,7 @@ import shlex
 
 from ddp_suite.reports.scores import describe, describe_score, headline_metrics, remark_on_chance
 from ddp_suite.runs import outputs
+from ddp_suite.runs.config import Config
 from ddp_suite.runs.folder import RunFolder
 from ddp_suite.runs.logs import log
 from ddp_suite.runs.records import Result
@@ -11,15 +12,15 @@ from ddp_suite.runs.sweep import SweepCommand, SweepFolder
 
 
 def announce(folder: RunFolder, result: Result, was_done: bool = False) -> None:
+    config = folder.read_config()
     if was_done:
-        key = "step_budget" if "step_budget" in result else "epochs"
-        further = f" To train it further, raise trainer.{key}." if result["steps"] else ""
-        log.info("This run has already finished.%s", further)
+        log.info("This run has already finished.%s", _how_to_train_further(config["trainer"], result))
     if result["status"] == "finished":
         log.info("%s", _describe_end(result))
+        own_metrics = config["task"].get("metrics") or ()
         for split, score in (("Val", result["val"]), ("Test", result["test"])):
             if score:
-                names = dict.fromkeys([*headline_metrics(result), "top5_accuracy"])
+                names = dict.fromkeys([*headline_metrics(result), "top5_accuracy", *own_metrics])
                 log.info("%s: %s", split, describe_score(score, names))
         if remark := remark_on_chance(result):
             log.warning("This run %s", remark)
@@ -36,11 +37,21 @@ def announce(folder: RunFolder, result: Result, was_done: bool = False) -> None:
         log.info(
             "%s To go on: %s",
             result["error"],
-            "resume=True" if folder.read_config().get("from_code") else command,
+            "resume=True" if config.get("from_code") else command,
         )
     else:
         log.error("The run %s: %s", result["status"], result["error"])
     log.info("Folder: %s", shlex.quote(str(folder.path)))
+
+
+def _how_to_train_further(trainer: Config, result: Result) -> str:
+    if not result["steps"] or result["stopped_early"]:
+        return ""
+    if result["steps"] == trainer["max_steps"]:
+        return " To train it further, add trainer.max_steps=null."
+    if trainer.get("time_budget"):
+        return " To train it further, add trainer.time_budget=null and trainer.step_budget=N."
+    return f" To train it further, raise trainer.{'step_budget' if trainer.get('step_budget') else 'epochs'}."
 
 
 def _describe_end(result: Result) -> str:

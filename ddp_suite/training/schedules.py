@@ -21,7 +21,8 @@ _Fraction = Annotated[float, Field(ge=0, le=1)]
 class Moment:
     """A tick is a step or an epoch, as `scheduler.interval` says, counted from the end of the warm-up."""
 
-    tick: int
+    tick: float
+    """Whole, unless a budget stretches a schedule of steps."""
     ticks: int
     ticks_per_epoch: int
 
@@ -84,9 +85,10 @@ class one_cycle:
     def __call__(self, rate: float, now: Moment) -> float:
         start = rate / self.div_factor
         peak = self.pct_start * now.ticks - 1
-        if now.tick <= peak:
-            return _along_cosine(start, rate, now.tick / peak if peak else 1)
-        return _along_cosine(rate, start / self.final_div_factor, (now.tick - peak) / (now.ticks - 1 - peak))
+        tick = min(now.tick, now.ticks - 1)
+        if tick <= peak:
+            return _along_cosine(start, rate, tick / peak if peak else 1)
+        return _along_cosine(rate, start / self.final_div_factor, (tick - peak) / (now.ticks - 1 - peak))
 
 
 def _along_cosine(start: float, end: float, progress: float) -> float:
@@ -153,7 +155,7 @@ class Schedule:
             progress = 1 + tick / self._warmup_ticks if self._settings.warmup == "linear" else 0
             self._set([{"lr": rate * (start + (1 - start) * progress)} for rate in self._base_rates])
         elif isinstance(main, LRScheduler):
-            for _ in range(0 if self.plateau else min(tick - main.last_epoch, self._most_ticks_at_once)):
+            for _ in range(0 if self.plateau else min(int(tick) - main.last_epoch, self._most_ticks_at_once)):
                 self._step_torch(main.step)
             # A torch scheduler knows only the groups that it began with. Later ones keep pace with the first.
             factor = self._torch_groups[0]["lr"] / self._base_rates[0] if self._base_rates[0] else 1
@@ -186,8 +188,10 @@ class Schedule:
             if state["monitor"] == self._monitor:  # Else its best is of another metric.
                 self._after_warmup.load_state_dict(state["scheduler"])
 
-    def _tick(self, step: int) -> int:
-        return step * self._pace // self._steps_per_tick - self._warmup_ticks
+    def _tick(self, step: int) -> float:
+        ticks = step * self._pace / self._steps_per_tick - self._warmup_ticks
+        is_whole = self._settings.interval == "epoch" or ticks.denominator == 1
+        return math.floor(ticks) if is_whole else float(ticks)
 
     def _step_torch(self, advance: Callable[[], None]) -> None:
         self._set(self._torch_groups)

@@ -130,7 +130,8 @@ def begin_record(
 
 def _announce_resume(job: Job, stored: Config, components: Components, result: Result) -> None:
     changes = differences(stored, job.config, ["choices"])
-    listed = "".join(f"; {key} was {old} and is now {new}" for key, (old, new) in changes.items())
+    typed = {key: ["null" if value is None else value for value in pair] for key, pair in changes.items()}
+    listed = "".join(f"; {key} was {old} and is now {new}" for key, (old, new) in typed.items())
     log.info("Resuming at step %d%s", result["resumed_at_steps"][-1], listed)
     if {"trainer.epochs", "trainer.step_budget", "trainer.time_budget"} & set(changes):
         stages = ", with the stages of trainer.progressive_resize," * bool(
@@ -228,17 +229,20 @@ def _describe_model(config: Config, components: Components, ranks: int) -> list[
     if not components.adapt.takes_steps:
         return [size, "a linear probe, so there are no steps"]
     order = components.order(ranks)
+    passes = components.micro_batches_per_step(ranks)
+    scales = ", ".join(f"{scale:g}" for scale in components.settings.progressive_resize or ())
     return [
         size,
         *([f"lr {components.auto_lr:g}, chosen by auto"] if components.auto_lr else []),
-        f"global batch {order.batch_size}, {components.micro_batches_per_step(ranks)} forward passes a step",
+        f"global batch {order.batch_size}, {passes} forward pass{'' if passes == 1 else 'es'} a step",
         f"sync {config['choices']['sync']}",
         _describe_length(components.settings, order.steps_per_epoch),
+        *([f"images scaled by {scales} in turn, so early val scores are low"] if scales else []),
     ]
 
 
 def _describe_length(trainer: TrainerSettings, per_epoch: int) -> str:
     if trainer.time_budget:
-        return f"epochs of {per_epoch} steps, for {trainer.time_budget}"
+        return f"epochs of {per_epoch} steps, for {trainer.seconds('time_budget'):,.0f} s"
     epochs = round(trainer.step_budget / per_epoch, 2) if trainer.step_budget else trainer.epochs
     return f"{epochs:g} epochs of {per_epoch} steps"

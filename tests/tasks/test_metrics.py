@@ -58,6 +58,7 @@ def test_a_runs_scores_are_scikit_learns_on_any_rank_count(scored):
     assert max(expected.values()) < 1
     assert {name: scored[1].result["val"][name] for name in expected} == pytest.approx(expected)
     assert scored[0].bits() == scored[1].bits()
+    assert f"top2 {expected['top2']:.4f}" in scored[1].output.partition("Val: ")[2]
 
 
 SCRIPTED = """

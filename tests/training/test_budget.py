@@ -35,12 +35,44 @@ def test_the_whole_schedule_is_stretched(fit, scheduler):
     usual = rates(train(None))
     assert rates(train(32))[::2] == usual
     short = train(6)
-    assert rates(short) == [usual[step * 16 // 6] for step in range(6)]
+    assert rates(short)[::3] == usual[::8]
     assert (short.result["status"], short.result["steps"], short.result["test"]["count"]) == (
         "finished",
         6,
         13,
     )
+
+
+@pytest.mark.parametrize("steps", [6, 40])
+def test_a_stretched_curve_is_smooth(fit, steps):
+    run = fit(
+        optimizer=partial(torch.optim.SGD, lr=0.1),
+        scheduler=training.linear(),
+        trainer={"epochs": 4, "step_budget": steps, "log_every_steps": 1},
+    )
+    assert rates(run) == pytest.approx([0.1 * (1 - step / steps) for step in range(steps)])
+
+
+@pytest.mark.parametrize("pct_start", [0.5, 1])
+def test_a_stretched_cycle_stays_at_its_last_rate(fit, pct_start):
+    trainer = {"epochs": 2, "step_budget": 24, "log_every_steps": 1}
+    last = rates(fit(scheduler=training.one_cycle(pct_start), trainer=trainer))[-3:]
+    assert last == [last[0]] * 3
+
+
+@pytest.mark.parametrize(
+    ("length", "advice"),
+    [
+        ({}, "raise trainer.epochs"),
+        ({"max_steps": 3}, "add trainer.max_steps=null"),
+        ({"max_steps": 100}, "raise trainer.epochs"),
+        ({"step_budget": 3}, "raise trainer.step_budget"),
+    ],
+)
+def test_a_finished_run_names_the_key_that_ended_it(fit, capfd, length, advice):
+    for _ in range(2):
+        fit(trainer=length, resume=True)
+    assert f"To train it further, {advice}." in "".join(capfd.readouterr())
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ class Target:
         nested = {
             k: v
             for k, v in self.arguments.items()
-            if has_target(v) or (converts and isinstance(v, dict | list))
+            if targets_in(v) or (converts and isinstance(v, dict | list))
         }
         try:
             built = instantiate(
@@ -89,7 +89,7 @@ def find_target(
     arguments = {key: value for key, value in section.items() if key not in HYDRA_KEYS}
     unbound = unbound_parameters(function, len(section.get("_args_", ())), [*arguments, *offered])
     is_the_object = scores and not inspect.isclass(function) and len(unbound) >= 2
-    nested = [key for key, value in arguments.items() if has_target(value)]
+    nested = [key for key, value in arguments.items() if targets_in(value)]
     checked = checked_arguments(where, function, arguments, offered, others, unchecked=nested)
     if unbound and not is_the_object:
         raise UserError(f"{where}.{unbound[0]} needs a value.")
@@ -105,7 +105,9 @@ def _keys_of(shared: type) -> list[str]:
     ]
 
 
-def has_target(value: Any) -> bool:
+def targets_in(value: Any) -> list[object]:
+    """At any depth."""
     if isinstance(value, Mapping):
-        return "_target_" in value or any(map(has_target, value.values()))
-    return isinstance(value, list) and any(map(has_target, value))
+        own = [value["_target_"]] if "_target_" in value else []
+        return own + targets_in(list(value.values()))
+    return [target for each in value for target in targets_in(each)] if isinstance(value, list) else []

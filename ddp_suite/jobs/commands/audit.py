@@ -121,7 +121,7 @@ class AuditRunner(Runner):
         config = self._job.config
         data = self._data
         counts = ", ".join(f"{count:,} {split}" for split, count in data.image_counts().items())
-        log.info("Auditing %s with %s.\n%s", counts, model_name(config), "\n".join(data.account()))
+        log.info("Auditing %s images with %s.\n%s", counts, model_name(config), "\n".join(data.account()))
         like = LinearHead.of(self._model)
         batch_size = self._trainer.evaluation_batch_size(self._trainer.batch_size)
         with (

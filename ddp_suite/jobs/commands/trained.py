@@ -7,9 +7,9 @@ from typing import Any
 
 from ddp_suite import models
 from ddp_suite.checking import checked_value
-from ddp_suite.errors import UserError
+from ddp_suite.errors import UserError, some
 from ddp_suite.jobs.building.from_checkpoint import TrainedSettings
-from ddp_suite.jobs.building.targets import HYDRA_KEYS, has_target
+from ddp_suite.jobs.building.targets import HYDRA_KEYS, targets_in
 from ddp_suite.jobs.config.arguments import parse, text_of
 from ddp_suite.jobs.config.composing import read_arguments
 from ddp_suite.jobs.config.errors import explaining_config_errors
@@ -73,17 +73,17 @@ class Trained:
         if self.stored.get("from_code") or self.arguments.value(group) not in (None, choice):
             return {}
         self._kept[group] = choice
-        is_plain = not {"defaults", *HYDRA_KEYS[1:]} & set(section) and not has_target(list(section.values()))
+        is_plain = not {"defaults", *HYDRA_KEYS[1:]} & set(section) and not targets_in(list(section.values()))
         is_plain &= not any(key.startswith("pretrained_") for key in section)  # timm's own sources.
         name = str(section.get("name", ""))
         is_of_hub = "/" in name.removeprefix("timm/") or "transformers" in str(section.get("_target_"))
         fetches_config = is_of_hub and "architecture" not in (self.checkpoint or {})
         is_ours = section.get("_target_") in builders and is_plain and not (":" in name or fetches_config)
         if not (is_ours or self._is_trusted):
+            foreign = some(repr(target) for target in targets_in(section) if target not in builders)
             raise UserError(
-                f"The checkpoint builds its {group} with {section.get('_target_')!r} and arguments that "
-                "ddp-suite does not vouch for, and that could run any code. "
-                "If you trust its author, add trust=true."
+                f"The checkpoint builds its {group} with {foreign or 'unusual arguments'}, which could run "
+                "any code. If you trust its author, add trust=true."
             )
         return section
 
