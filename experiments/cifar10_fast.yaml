@@ -3,24 +3,26 @@ defaults:
   - override /model: quick_cnn
   - override /dataset: cifar10
   - override /augment: crop_flip
-  - override /optimizer: sgd
-  - override /scheduler: cosine
+  - override /optimizer: muon
+  - override /scheduler: linear
 
 model:
+  width: 48
   mirror: true
 dataset:
   val_fraction: 0.04
 augment:
-  padding: 2
+  padding: 1
+  flip: alternate
 loss:
   label_smoothing: 0.2
 optimizer:
-  lr: 0.375
-  momentum: 0.85
-  nesterov: true
-  weight_decay: 1.1e-3
-scheduler:
-  warmup_start_factor: 0.2
+  lr: 0.02
+  momentum: 0.6
+  weight_decay: 0.1
+  ns_steps: 3
+  kernel_rms: 0.04
 trainer:
-  epochs: 11
+  epochs: 10
   batch_size: 256
+  progressive_resize: [0.8125, 0.8125, 1]  # 26, 26 and 32 px.

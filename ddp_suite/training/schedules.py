@@ -46,7 +46,7 @@ class step:
     gamma: PositiveFloat = 0.1
 
     def __call__(self, rate: float, now: Moment) -> float:
-        return rate * self.gamma ** (now.tick // max(1, round(self.step_epochs * now.ticks_per_epoch)))
+        return rate * self.gamma ** int(now.tick // max(1, round(self.step_epochs * now.ticks_per_epoch)))
 
 
 @dataclass(frozen=True)
