@@ -297,7 +297,8 @@ def test_a_sweep_continues(stored):
         assert_same_run(run, unbroken)
     ours, theirs = (rows(new.folder / place / "summary.csv") for place in ("sweep", "unbroken/sweep"))
     assert ours[0][: len(theirs[0])] == theirs[0]
-    assert [row[:6] for row in ours] == [row[:6] for row in theirs]
+    for own, other in zip(ours[1:], theirs[1:], strict=True):  # Folding rounds the losses otherwise.
+        assert list(map(float, own[:6])) == pytest.approx(list(map(float, other[:6])))
 
 
 def test_a_fit_continues(stored):

@@ -105,7 +105,7 @@ def test_a_benchmark_gives_the_slower_of_the_workers_and_the_gpu(monkeypatch, se
     components = SimpleNamespace(
         model=None,
         task=None,
-        full_micro_batches=lambda _: itertools.repeat(MicroBatch(np.arange(4))),
+        full_micro_batches=lambda *_: itertools.repeat(MicroBatch(np.arange(4))),
         training_loader=lambda _: SimpleNamespace(workers=WORKERS, batches=machine.batches),
     )
     found = bench_steps.time_steps(components, machine.runtime, 3, loading=True)
