@@ -30,7 +30,7 @@ class MatmulConv2d(nn.Conv2d):
     """Computes as one matrix product where oneDNN's convolution is slow.
 
     That is for 1x1 kernels, for 3x3 kernels on maps of at most 2x2, where most taps see only padding, and for
-    those that halve a map of 4x4.
+    those that halve a map of 4x4. In bf16, it is also for the weights' gradient on other maps of up to 4x4.
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -51,6 +51,9 @@ class MatmulConv2d(nn.Conv2d):
             output = output if self.bias is None else output + self.bias.to(output.dtype)
         elif (height, width, down, across) == (4, 4, 2, 2):
             output = _product(_four_patches(pixels), self.matrix(), self.bias)
+        elif max(height, width) <= 4 and self.stride == (1, 1) and _trains_in_bf16(self.weight):
+            maps: Tensor = _SmallMapConvolution.apply(input.bfloat16(), self.weight.bfloat16())
+            return maps if self.bias is None else maps + self.bias.bfloat16()[:, None, None]
         else:
             return super().forward(input)
         is_one_pixel = output.shape[1:3] == (1, 1)
@@ -65,6 +68,11 @@ class MatmulConv2d(nn.Conv2d):
         windows = [(1 - row, 1 - column) for row in rows for column in columns]
         matrix: Tensor = _KernelWindows.apply(self.weight, windows, *size)
         return matrix
+
+
+def _trains_in_bf16(weight: Tensor) -> bool:
+    is_bf16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    return is_bf16 and weight.requires_grad and torch.is_grad_enabled()
 
 
 def _four_patches(pixels: Tensor) -> Tensor:
@@ -84,6 +92,24 @@ def _product(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     images = rows.reshape(_ONEDNN_BATCH, 1, -1, rows.shape[-1]).permute(0, 3, 1, 2)
     output = functional.conv2d(images, matrix[:, :, None, None], bias)
     return output.permute(0, 2, 3, 1).reshape(*rows.shape[:-1], len(matrix))
+
+
+class _SmallMapConvolution(torch.autograd.Function):
+    """Of 3x3 kernels. With AMX, oneDNN's weight gradient takes five times as long as its output."""
+
+    @staticmethod
+    def forward(context: Any, maps: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(maps, weight)
+        return functional.conv2d(maps, weight, padding=1)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        maps, weight = context.saved_tensors
+        padded = functional.pad(maps.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
+        patches = padded.unfold(1, 3, 1).unfold(2, 3, 1).movedim(3, -1).flatten(3).flatten(0, 2)
+        taps = gradient.permute(0, 2, 3, 1).flatten(0, 2).T @ patches
+        of_maps = functional.conv_transpose2d(gradient, weight, padding=1)
+        return of_maps, taps.view(len(weight), 3, 3, -1).permute(0, 3, 1, 2)
 
 
 class _KernelWindows(torch.autograd.Function):

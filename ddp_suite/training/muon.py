@@ -1,4 +1,4 @@
-"""Muon (Jordan et al. 2024), in the weights' own precision.
+"""Muon (Jordan et al. 2024), in fp32.
 
 torch's and timm's orthogonalise in bf16, which on a CPU without it takes longer than the rest of a step.
 """
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 _QUINTIC = (3.4445, -4.775, 2.0315)  # Steep at zero. It leaves singular values between about 0.7 and 1.2.
+_STEPS_AT_ONCE = 3  # Each step on a Gram matrix multiplies its rounding errors by 12.
 _ADAMW_RMS = 0.2  # Of a typical update. Matching it lets one rate serve both kinds of parameter.
 _BETAS = (0.9, 0.95)
 _EPSILON = 1e-8
@@ -60,23 +61,29 @@ def _muon(gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Ten
     if not state:
         state["momentum_buffer"] = torch.zeros_like(gradient)
     mean = state["momentum_buffer"].lerp_(gradient, 1 - group["momentum"])
-    matrix = (gradient.lerp(mean, group["momentum"]) if group["nesterov"] else mean).flatten(1)
-    update = _orthogonalised(matrix, group["ns_steps"]) * (_ADAMW_RMS * math.sqrt(max(matrix.shape)))
-    return update.reshape(gradient.shape)
+    direction = gradient.lerp(mean, group["momentum"]) if group["nesterov"] else mean
+    rows = direction.movedim(1, -1)  # With channels last, a kernel flattens without a copy.
+    matrix = rows.flatten(1).to(torch.promote_types(rows.dtype, torch.float32))
+    update = _orthogonalised(matrix, group["ns_steps"]).mul_(_ADAMW_RMS * math.sqrt(max(matrix.shape)))
+    return update.reshape(rows.shape).movedim(-1, 1)
 
 
 def _orthogonalised(matrix: Tensor, steps: int) -> Tensor:
     """Newton-Schulz iterations, which move every singular value towards 1."""
     if len(matrix) > matrix.shape[1]:
         return _orthogonalised(matrix.T, steps).T
-    first, third, fifth = _QUINTIC
     matrix = matrix / torch.linalg.vector_norm(matrix).clamp(min=_EPSILON)
-    for _ in range(steps):
-        gram = matrix @ matrix.T
-        matrix = torch.addmm(
-            matrix, torch.addmm(gram, gram, gram, beta=third, alpha=fifth), matrix, beta=first
-        )
+    for done in range(0, steps, _STEPS_AT_ONCE):
+        matrix = _combined_steps(matrix @ matrix.T, min(steps - done, _STEPS_AT_ONCE)) @ matrix
     return matrix
+
+
+def _combined_steps(gram: Tensor, steps: int) -> Tensor:
+    """What these steps multiply the matrix by. A kernel's Gram matrix is a ninth of its size."""
+    first, third, fifth = _QUINTIC
+    factor = torch.addmm(gram, gram, gram, beta=third, alpha=fifth)
+    factor.diagonal().add_(first)
+    return factor if steps == 1 else _combined_steps(factor @ gram @ factor, steps - 1) @ factor
 
 
 def _adam(gradient: Tensor, state: dict[str, Any]) -> Tensor:

@@ -39,6 +39,26 @@ def test_products_through_onednn_give_the_same_too(monkeypatch, kernel, stride, 
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+@pytest.mark.parametrize("shape", [(3, 3), (4, 4), (1, 3), (4, 2)])
+def test_in_bf16_a_small_maps_weight_gradient_is_a_product_and_exact_on_small_integers(shape, layout):
+    torch.manual_seed(0)
+    plain = nn.Conv2d(3, 5, 3, padding=1)
+    for parameter in plain.parameters():
+        parameter.data = torch.randint_like(parameter, -1, 2)
+    tuned = Runtime(channels_last=True, matmul_convolutions=True).place(copy.deepcopy(plain))
+    images = torch.randint(-1, 2, (4, 3, *shape)).float().contiguous(memory_format=layout).requires_grad_()
+    signs, results = torch.randint(-1, 2, (4, 5, *shape)), []
+    for layer in (plain, tuned):
+        with torch.autocast("cpu", enabled=layer is tuned):
+            output = layer(images).float()
+        with torch.profiler.profile() as profile:
+            gradients = torch.autograd.grad((output * signs).sum(), [images, *layer.parameters()])
+        results.append((output, *gradients))
+    assert "aten::mm" in {event.key for event in profile.key_averages()}
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_a_whole_tuned_resnet_gives_the_plain_ones_outputs_and_gradients():
     torch.manual_seed(0)
     plain, images = (

@@ -80,6 +80,17 @@ def test_muon_is_sgds_direction_with_its_singular_values_evened_out(shape, neste
         torch.testing.assert_close(weight, expected)
 
 
+@pytest.mark.parametrize("steps", [1, 5, 8])
+@pytest.mark.parametrize("rank", [1, 64])
+def test_muon_stays_accurate_in_fp32_when_a_gradient_has_few_large_directions(steps, rank):
+    torch.manual_seed(0)
+    weight = torch.zeros(64, 576)
+    weight.grad = torch.randn(64, rank) @ torch.randn(rank, 576) + 1e-3 * torch.randn_like(weight)
+    training.Muon([weight], lr=1, ns_steps=steps).step()
+    expected = -0.2 * 576**0.5 * polar_by_svd(weight.grad.double(), steps)
+    assert (weight - expected).norm() < 0.01 * expected.norm()
+
+
 @pytest.mark.parametrize("shape", [(), (7,), (1, 1, 7), (7, 1, 1)])
 def test_muon_gives_what_is_no_matrix_to_adamw(shape):
     torch.manual_seed(0)
