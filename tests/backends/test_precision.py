@@ -2,13 +2,15 @@
 
 import json
 
+import kit
 import pytest
+import torch
 from harness import TINY
 from torch import nn
 
 from ddp_suite.backends import CpuGloo
 from ddp_suite.data import Preprocessing
-from ddp_suite.models import mnist_cnn
+from ddp_suite.models import mnist_cnn, small_cnn
 from ddp_suite.models.trial import try_model
 
 WITH_BF16 = """
@@ -40,6 +42,21 @@ def test_follows_the_model_and_evaluate_follows_the_run(shell, width, precision)
     scores = json.loads((shell.folder / "scores/evaluation.json").read_text())
     assert run.result["backend"]["precision"] == scores["backend"]["precision"] == precision
     assert scores["loss"] == pytest.approx(run.result["test"]["loss"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("width", "precision"), [(4, "fp32"), (16, "bf16")])
+def test_weights_without_a_run_are_scored_as_training_would_score_them(shell, width, precision):
+    model = small_cnn(num_classes=3, in_channels=3, image_size=8, width=width)
+    torch.save(model.state_dict(), shell.folder / "theirs.pt")
+    kit.write_photos(shell.folder / "photos")
+    job = [BACKEND, "model=small_cnn", f"model.width={width}", "weights=theirs.pt"]
+    job += ["dataset.image_size=8", "dataset.mean=[0,0,0]", "dataset.std=[1,1,1]"]
+    shell.run("evaluate", *job, "dataset=folder", "dataset.root=photos", "output=scores")
+    scores = json.loads((shell.folder / "scores/evaluation.json").read_text())
+    labelled = shell.run("predict", *job, "input=photos", "output=labels.csv")
+    assert scores["backend"]["precision"] == precision
+    assert f"precision {precision}" in labelled.output
 
 
 @pytest.mark.slow

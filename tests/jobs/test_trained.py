@@ -211,7 +211,7 @@ def test_a_runs_subset_follows_its_own_data_only(shell):
 def test_ones_own_classes_load_when_trusted(shell):
     shell.write({"conf/dataset/mine.yaml": "_target_: kit.patterns"})
     run = shell.train(*TINY, "dataset=mine", "model=mnist_cnn", "model._target_=kit.PlainNet")
-    assert "'kit.PlainNet', which could run any code" in shell.refuse("evaluate", "checkpoint=run")
+    assert "'kit.patterns', which could run any code" in shell.refuse("evaluate", "checkpoint=run")
     assert (
         f"loss {run.result['test']['loss']:.4f}"
         in shell.run("evaluate", "checkpoint=run", "trust=true").output

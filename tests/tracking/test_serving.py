@@ -4,7 +4,6 @@ import csv
 import json
 import re
 import shlex
-import shutil
 import socket
 import sys
 
@@ -40,7 +39,7 @@ def test_the_page_from_the_photos_to_curl(shell):
     for text, own in (IN_PLACE_OF_DOWNLOADS | {"5001": str(port)}).items():
         page = page.replace(text, own)
     *ours, serve, post = re.findall(r"(?s)```sh\n(.*?)```", page)
-    audit, compare, fine_tune, register = (shlex.split(command)[1:] for command in ours)
+    audit, compare, fine_tune, predict, register = (shlex.split(command)[1:] for command in ours)
     shell.run(*audit, *QUICK, "model.name=local-dir:cnn")
     compared = shell.run(*compare, *QUICK).output
     assert "Features: 0 computed" in compared and re.search(
@@ -51,14 +50,14 @@ def test_the_page_from_the_photos_to_curl(shell):
     run, env = Run(shell.folder / "outputs/photos"), {"PATH": f"{BIN}:{shell.environment['PATH']}"}
     assert f"runs:/{run.result['mlflow_run_id']}/classifier, registered as photos" in output
     server = shell.spawn("bash", "-c", serve, env=env)
-    shutil.copy(shell.folder / "new.jpg", photos / "a.jpg")
+    shell.run(*predict)
+    (row,) = csv.DictReader((shell.folder / "labels.csv").open())
     shell.run("predict", "checkpoint=outputs/photos", "input=photos", "output=said.csv")
     said = list(csv.DictReader((shell.folder / "said.csv").open()))
     server.wait_for(lambda: is_listening(port), pause=0.2)
     (answer,) = json.loads(shell.spawn("bash", "-c", post, env={"NO_PROXY": "127.0.0.1"}).wait().output)[
         "predictions"
     ]
-    (row,) = (row for row in said if row["path"].endswith("a.jpg"))
     assert answer == {key: row[key] for key in ("label", "label_2")} | {
         key: pytest.approx(float(row[key]), abs=1e-4) for key in ("confidence", "confidence_2")
     }

@@ -65,7 +65,9 @@ def trained_model(config: Config, checkpoint: Checkpoint, backend: Backend) -> n
     class_count = len(checkpoint["classes"])
     build = ModelBuilder.of(config["model"], checkpoint.get("architecture"))
     model = build(class_count, preprocessing.channels, preprocessing.shape, True)
-    try_model(model, preprocessing, class_count, backend)
+    intensity = try_model(model, preprocessing, class_count, backend)
+    if not config.get("checkpoint"):  # A run's precision is already settled.
+        backend.fit_precision_to(intensity)
     origin = TrainedSettings.of({"output": ""} | config).origin(config)
     load_weights(model, checkpoint["model"], origin, may_renew_head=False)
     return model.eval()
