@@ -17,12 +17,12 @@ augment:
 loss:
   label_smoothing: 0.2
 optimizer:
-  lr: 0.02
+  lr: 0.014
   momentum: 0.6
   weight_decay: 0.1
   ns_steps: 3
   kernel_rms: 0.04
 trainer:
-  epochs: 10
+  epochs: 12
   batch_size: 256
   progressive_resize: [0.8125, 0.8125, 1]  # 26, 26 and 32 px.
