@@ -132,6 +132,17 @@ def test_training_gives_the_releases_bits(latest, tmp_path):
         assert_same_run(new, old)
 
 
+def test_a_run_in_bf16_goes_on_as_the_release_would_but_for_rounding(latest, tmp_path):
+    """The tests of bits are in fp32, since in bf16 `backend.cpu_tuning` rounds otherwise than it did."""
+    old, new = versions(latest, tmp_path)
+    job = ["train", *TINY, "backend.precision=bf16"]
+    old.run([*job, "hydra.run.dir=whole"], [*job, "trainer.max_steps=2", "hydra.run.dir=run"])
+    new.run(["train", "resume=run", "trainer.max_steps=null"])
+    resumed, whole = (Run(tmp_path / name).result["history"] for name in ("run", "whole"))
+    for key in ("train_loss", "val_loss"):
+        assert resumed[key] == pytest.approx(whole[key], rel=1e-2)
+
+
 COMMAND_LINES = [
     "",
     "backend=xpu_ccl model=resnet50 dataset=cifar10",
@@ -187,10 +198,12 @@ def test_recipes_and_command_lines_resolve_to_the_same_values(latest, tmp_path):
 
 def test_the_manuals_examples_give_the_same_results(latest, tmp_path):
     files = {name: text for page in sorted(latest.glob("docs/*.md")) for name, text in examples(page).items()}
+    in_fp32 = 'resume=True, backend=ddp_suite.backends.CpuGloo(precision="fp32"),'
+    files["from_code.py"] = files["from_code.py"].replace("resume=True,", in_fp32)
     for side, version in zip(("old", "new"), versions(latest, tmp_path), strict=True):
         version.shell.write(files)
         job = ["train", *QUIET, "experiment=mine", "backend.nproc=2", "hydra.run.dir=outputs/mine"]
-        version.python(["-m", "ddp_suite", *job], ["from_code.py"])
+        version.python(["-m", "ddp_suite", *job, "backend.precision=fp32"], ["from_code.py"])
         (tmp_path / "outputs").rename(tmp_path / side)
     for name in ("mine", "from_code"):
         assert_same_run(Run(tmp_path / "new" / name), Run(tmp_path / "old" / name))
@@ -230,7 +243,7 @@ def test_public_names_take_the_same_arguments(release, tmp_path):
 PHOTOS = [
     *("dataset=folder", "dataset.root=photos", "optimizer=adamw", "callbacks=ema", "~callbacks.plots"),
     *("trainer.epochs=3", "trainer.batch_size=4", "trainer.log_every_steps=3", "backend.nproc=2"),
-    "mlflow.wait_seconds=120",
+    *("mlflow.wait_seconds=120", "backend.precision=fp32"),
 ]
 SWEEP = ["train", "-m", *TINY, "trainer.epochs=1,2,3", "trainer.log_every_steps=1", *trouble("SIGTERM", 6)]
 FIT = """
