@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+# torch 2.8's graph changes a checkpointed block's buffers twice. The versions between are untried.
+_COMPILES_BLOCKS = torch.__version__ >= "2.14"
 
 
 def checkpoint_blocks(model: nn.Module) -> int:
@@ -75,9 +77,7 @@ def _checkpointed(
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*inputs, **keywords)
-    if torch.compiler.is_compiling():  # A compiled graph changes each buffer once, by itself.
-        return checkpoint(partial(forward, **keywords), *inputs, use_reentrant=False)
-    return checkpoint(_Repeatable(forward, modules, keywords), *inputs, use_reentrant=False)
+    return checkpoint(_Repeatable(forward, modules, keywords).run, *inputs, use_reentrant=False)
 
 
 class _Repeatable:
@@ -94,7 +94,12 @@ class _Repeatable:
         self._keywords = keywords
         self._first: tuple[_State, list[Any], dict[str, Any]] | None = None
 
-    def __call__(self, *inputs: Any) -> Any:
+    def run(self, *inputs: Any) -> Any:
+        # Asked here and not by the caller, since after a graph break torch runs the whole block uncompiled.
+        if torch.compiler.is_compiling():  # A compiled graph changes each buffer once, by itself.
+            if not _COMPILES_BLOCKS:
+                torch._dynamo.graph_break()
+            return self._forward(*inputs, **self._keywords)
         if not self._first:
             # Tensors are left to torch. A list may grow afterwards, as DenseNet's features do.
             lists = [_copied(value) if isinstance(value, list | dict) else None for value in inputs]

@@ -84,9 +84,34 @@ def test_a_repeat_sees_the_model_as_its_pass_did_and_a_pass_sees_the_model_as_it
     assert_same_weights(gradients(recomputed), gradients(plain), tolerance=0)
 
 
+class Normed(nn.Module):
+    def __init__(self, breaks_the_graph):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(3, 3, 1, bias=False), nn.BatchNorm2d(3))
+        self.breaks_the_graph = breaks_the_graph
+
+    def forward(self, images):
+        maps = self.layers(images)
+        if self.breaks_the_graph:
+            torch._dynamo.graph_break()
+        return maps.tanh()
+
+
 @pytest.mark.slow
-def test_a_compiled_model_recomputes_too():
-    plain = models.small_cnn(num_classes=3, in_channels=3, image_size=8, dropout=0)
+@pytest.mark.floors
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: models.small_cnn(num_classes=3, in_channels=3, image_size=8, dropout=0),
+        lambda: nn.Sequential(Normed(False), Normed(False)),
+        lambda: nn.Sequential(Normed(False), Normed(True)),
+    ],
+    ids=["runs of layers", "blocks", "a graph break"],
+)
+def test_a_compiled_model_recomputes_too(build):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    plain = build()
     recomputed = copy.deepcopy(plain)
     checkpoint_blocks(recomputed)
     images = torch.randn(5, 3, 8, 8)
